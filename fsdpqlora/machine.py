@@ -20,7 +20,7 @@ from pathlib import Path
 
 from .errors import GIB, Refused
 
-# %% ../nbs/02_machine.ipynb #898b6ed2
+# %% ../nbs/02_machine.ipynb #cdc09dcb
 def cgroup_folders(controller: str, root: Path = Path("/")) -> Iterator[Path]:
     """The cgroups that govern this process, innermost first."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -44,9 +44,10 @@ def counters(*paths: Path) -> dict[str, int]:
 def oom_kills(root: Path = Path("/")) -> int:
     """How many processes the kernel has killed for memory in our cgroup, or on the machine if we have none."""
     for folder in cgroup_folders("memory", root):
-        found = counters(folder / "memory.events", folder / "memory.oom_control")
-        if "oom_kill" in found:
-            return found["oom_kill"]
+        # Version 2 includes the cgroups beneath; version 1 counts a kill only where the victim was
+        files = [folder / "memory.events", *folder.rglob("memory.oom_control")]
+        if kills := [found["oom_kill"] for found in map(counters, files) if "oom_kill" in found]:
+            return sum(kills)
     return counters(root / "proc/vmstat").get("oom_kill", 0)
 
 # %% ../nbs/02_machine.ipynb #9059ed09

@@ -140,7 +140,7 @@ def _dummy(config: Config, vocabulary: int, tally: _Tally) -> Iterator[tuple[Row
     for number in range(1, tally.read + 1):
         yield (generator.integers(vocabulary, size=length, dtype=np.int32), np.arange(length) > 0), "row", number
 
-# %% ../../nbs/data/04_corpus.ipynb #5be9f631
+# %% ../../nbs/data/04_corpus.ipynb #3a40ed57
 def length_keeping(lengths: dict[int, int], share: float) -> int:
     """The context length that keeps `share` of rows whole, given how many have each length."""
     ordered = sorted(lengths)
@@ -167,7 +167,7 @@ def _write(folder: Path, rows: Iterable[tuple[Row, str, int]], tally: _Tally, co
             content.update(ids.tobytes() + trained.tobytes())
     if not tally.tokens and tally.lengths:
         raise Refused(
-            f"In all {tally.lengths.total():,} rows the prompt alone fills the context of {config.context_length} tokens, "
+            f"In all {tally.lengths.total():,} rows the prompt alone fills the {config.context_length}-token context, "
             f"so there is nothing to learn. Pass --context_length {length_keeping(tally.lengths, 0.99)}."
         )
     if not tally.tokens:

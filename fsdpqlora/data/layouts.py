@@ -62,7 +62,7 @@ def find_layout(columns: tuple[str, ...], prompt: str | None, response: str | No
             raise Refused(f"{' and '.join(found[part])} could each be the {part}. {listed} {fix}.")
     return {part: found[part][0] for part in parts if found[part]}
 
-# %% ../../nbs/data/01_layouts.ipynb #6cbdb3ce
+# %% ../../nbs/data/01_layouts.ipynb #f1132ad6
 Message = dict[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 _ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
@@ -103,7 +103,7 @@ def _message(turn: dict) -> Message:
         if any(part["type"] != "text" for part in content):
             raise Refused("a turn holds something other than text. Remove images and audio.")
         content = "".join(part["text"] for part in content)
-    message = {"role": _ROLES[speaker], "content": _text(content)}
+    message: Message = {"role": _ROLES[speaker], "content": _text(content)}
     if speaker == "function_call":
         message, fields["tool_calls"] = {"role": "assistant", "content": ""}, content
     if calls := _parsed(fields.get("tool_calls"), "a tool call"):
@@ -116,7 +116,7 @@ def _turns(value: Any, role: str) -> list[Message]:
         return [_message(turn) for turn in value]
     return [{"role": role, "content": _text(value)}]
 
-# %% ../../nbs/data/01_layouts.ipynb #ba8c006c
+# %% ../../nbs/data/01_layouts.ipynb #a1a1ce4c
 @dataclass
 class Example:
     """A conversation, or else a plain text."""
@@ -135,7 +135,8 @@ def _from_text(text: str) -> Example:
 
 
 def _from_columns(parts: dict[str, Any], template: str | None) -> list[Message]:
-    messages = []
+    messages: list[Message] = []
+    prompt: str | list
     for earlier in _parsed(parts.get("history"), "the history"):
         pair = [earlier] if isinstance(earlier, dict) else _turns(earlier[0], "user") + _turns(earlier[1], "assistant")
         messages += map(_message, pair)

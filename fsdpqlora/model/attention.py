@@ -19,7 +19,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..weights.linear import autocast_input
 
-# %% ../../nbs/model/02_attention.ipynb #4412f99f
+# %% ../../nbs/model/02_attention.ipynb #cb243b1d
 @dataclass
 class RowBounds:
     """The lengths of the rows in a packed sequence."""
@@ -74,7 +74,9 @@ def packed_attention(
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
         return varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=window)[None], None
     rows = zip(*(tensor.split(row_bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
-    return torch.cat([_attend_row(*row, scale, sliding_window, softcap).transpose(1, 2) for row in rows], dim=1), None
+    return torch.cat(
+        [_attend_row(q, k, v, scale, sliding_window, softcap).transpose(1, 2) for q, k, v in rows], dim=1
+    ), None
 
 
 PACKED = "fsdpqlora_packed"

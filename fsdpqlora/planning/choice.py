@@ -114,7 +114,7 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
         index = bisect_left(counts, True, hi=len(counts) - 1, key=fits_card)
         yield replace(base, offloaded_blocks=counts[index])
 
-# %% ../../nbs/planning/02_choice.ipynb #fc4c8ec4
+# %% ../../nbs/planning/02_choice.ipynb #fdde69a8
 def _pressure(work: Workload, settings: Settings, resources: Resources) -> list[float]:
     memory = [entry for entry in demands(forecast(work, settings), resources) if entry[0] != "Disk"]
     return sorted((need / max(1, limit.free) for _, need, limit in memory), reverse=True)
@@ -135,7 +135,7 @@ def leaner(work: Workload, config: Config, resources: Resources, chosen: Setting
         return None
     no_room = replace(resources, gpus=tuple(replace(gpu, memory=0) for gpu in resources.gpus))
     options = [s for s in candidates(work, config, no_room) if forecast(work, s).host_peak <= resources.host.free]
-    best = min([chosen, *options], key=lambda settings: forecast(work, settings).device_peak)
+    best = min([chosen, *reversed(options)], key=lambda settings: forecast(work, settings).device_peak)
     return None if best == chosen else best
 
 

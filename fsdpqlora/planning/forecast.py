@@ -77,7 +77,7 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "buffers": _buffers(work, settings),
     }
 
-# %% ../../nbs/planning/01_forecast.ipynb #0ff090d8
+# %% ../../nbs/planning/01_forecast.ipynb #2075efab
 _FRONT = 0.85 * GIB  # The caller, the supervisor and the launcher
 _RANK = {"cpu": 0.3 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
 _ALLOCATOR_SLACK = {"cpu": 0.1, "cuda": 0.05}
@@ -130,7 +130,10 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
         train = {cause: ranks * n_bytes for cause, n_bytes in rank.items()} | {"runtime": processes + ranks * slack}
         return Forecast({}, {"quantize": quantizing, "train": train}, disk, store_bytes(work))
     context = CUDA_CONTEXT + GIB // 4 + _NCCL * (ranks > 1)
-    device = {"quantize": {"buffers": 2**28, "runtime": context}, "train": rank | {"runtime": context + slack}}
+    device: dict[str, Causes] = {
+        "quantize": {"buffers": 2**28, "runtime": context},
+        "train": rank | {"runtime": context + slack},
+    }
     train = {"activations": ranks * _pinned(work, settings), "runtime": processes}
     host = {"quantize": quantizing, "train": train}
     if work.training:  # A checkpoint passes through host RAM

@@ -74,7 +74,7 @@ def shortfalls(need: Forecast, resources: Resources) -> list[str]:
         if size > limit.free
     ]
 
-# %% ../../nbs/planning/05_plan.ipynb #2759d056
+# %% ../../nbs/planning/05_plan.ipynb #d186361e
 @dataclass(repr=False)
 class Plan:
     """What a job will need on a machine."""
@@ -179,7 +179,8 @@ class Plan:
 
     def _repr_html_(self) -> str:
         picture = base64.b64encode(chart(self.need, self.resources)).decode()
-        return f'<pre>{html.escape(repr(self))}</pre><img alt="Needs against limits" src="data:image/png;base64,{picture}">'
+        image = f'<img alt="Needs against limits" src="data:image/png;base64,{picture}">'
+        return f"<pre>{html.escape(repr(self))}</pre>{image}"
 
 
 def make_plan(job: Job, resources: Resources) -> Plan:

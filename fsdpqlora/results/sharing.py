@@ -18,7 +18,7 @@ from ..errors import Refused
 from ..folder import RunFolder, Tail
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
 
-# %% ../../nbs/results/03_sharing.ipynb #fa957297
+# %% ../../nbs/results/03_sharing.ipynb #d4dee72f
 _SHOWN = [
     "context_length",
     "lora_rank",
@@ -49,7 +49,7 @@ def model_card(folder: RunFolder) -> str:
     rows = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in facts.items())
     return (
         f"---\nlibrary_name: peft\n{base}pipeline_tag: text-generation\ntags: [lora, qlora, fsdpqlora]\n---\n\n"
-        "# LoRA adapter\n\nTrained with fsdpqlora on NF4 weights. Load the base model, in 4 bits for the closest match, "
+        "# LoRA adapter\n\nTrained with fsdpqlora on NF4 weights. Load the base model, best in 4 bits, "
         "and then this folder with `peft.PeftModel.from_pretrained`. Format prompts with the chat template of the "
         f"tokenizer that is saved here.\n\n| | |\n|---|---|\n{rows}"
     )

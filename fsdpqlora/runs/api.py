@@ -32,7 +32,7 @@ def preview(model_name: str | Config, dataset: Any = None, rows: int = 3, **opti
     job = prepare(make_config(model_name, dataset, **options), for_real=False)
     return preview_of(job.corpus, load_tokenizer(job.base.checkpoint.folder), rows)
 
-# %% ../../nbs/runs/12_api.ipynb #145450ca
+# %% ../../nbs/runs/12_api.ipynb #b772ec32
 def _attend(folder: RunFolder, detach: bool) -> Run:
     if not detach:
         block_on(folder)
@@ -45,7 +45,7 @@ def _attend(folder: RunFolder, detach: bool) -> Run:
 
 
 def train(model_name: str | Config, dataset: Any = None, **options: Any) -> Run:
-    """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` with the diagnosis if it dies."""
+    """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
     config = make_config(model_name, dataset, **options)
     release()
     return _attend(start_run(config), config.detach)

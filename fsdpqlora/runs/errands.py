@@ -110,8 +110,9 @@ def evaluate(source: str | Path, dataset: Any, **options: Any) -> dict[str, Any]
     settings = choose(work, replace(config, use_gradient_checkpointing=False), resources)
     return run_errand(partial(_evaluate_task, tuned, job, settings), orders_that_fit(work, settings, config, resources))
 
-# %% ../../nbs/runs/09_errands.ipynb #240d5df0
-Into, Dtype = Literal["dequantized", "original"], Literal["auto", "bfloat16", "float16", "float32"]
+# %% ../../nbs/runs/09_errands.ipynb #6a4a95f6
+Into = Literal["dequantized", "original"]
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 def merge(

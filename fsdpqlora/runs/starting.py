@@ -54,7 +54,7 @@ def _clear(folder: RunFolder) -> None:
     for path in (folder.path / name for name in _RESULT_FILES + _RUN_FILES[:-1]):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
-# %% ../../nbs/runs/08_starting.ipynb #57524ad8
+# %% ../../nbs/runs/08_starting.ipynb #f22531ca
 def library_versions() -> dict[str, str]:
     """The versions that a bug report needs."""
     found = {"python": platform.python_version()}
@@ -67,7 +67,7 @@ def library_versions() -> dict[str, str]:
 
 
 def _recorded_options(job: Job) -> dict[str, Any]:
-    options = vars(job.config) | {"model_name": job.base.checkpoint.name, "map_row": None}
+    options: dict[str, Any] = vars(job.config) | {"model_name": job.base.checkpoint.name, "map_row": None}
     for name in ("dataset", "eval_dataset"):
         if is_path(source := options[name]):
             options[name] = str(Path(source).expanduser().absolute())
@@ -138,7 +138,7 @@ def start_run(config: Config) -> RunFolder:
         _launch(plan, _own_data(job, folder), folder, lock)
     return folder
 
-# %% ../../nbs/runs/08_starting.ipynb #344189cc
+# %% ../../nbs/runs/08_starting.ipynb #f53ec099
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     saved = Config(**record["config"] | {"detach": False, "force": False})
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
@@ -160,8 +160,9 @@ def _check_data(job: Job, record: dict[str, Any], options: dict[str, Any]) -> No
         if now["digests"] != before["digests"]:
             which = "data set" if now["digests"][0] != before["digests"][0] else "validation set"
             counts = f"{now['rows']:,} rows now and {before['rows']:,} then"
+            how = counts if now["rows"] != before["rows"] else "its text differs"
             raise Refused(
-                f"The {which} has changed since the run began ({counts if now['rows'] != before['rows'] else 'its text differs'}). "
+                f"The {which} has changed since the run began ({how}). "
                 "Put it back, or start a new run with --init_adapter."
             )
 

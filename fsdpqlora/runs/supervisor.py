@@ -56,7 +56,7 @@ def _environment(orders: Orders) -> dict[str, str]:
     }
     return defaults | dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if orders.device == "cpu" else {})
 
-# %% ../../nbs/runs/05_supervisor.ipynb #51efe754
+# %% ../../nbs/runs/05_supervisor.ipynb #e555db1d
 class Attempt:
     """A launcher and its ranks, and all that has been heard from them."""
 
@@ -91,7 +91,7 @@ class Attempt:
             for key, heard in (("result", self.results), ("error", self.errors)):
                 heard.update({message["rank"]: message[key]} if key in message else {})
         files = (self.folder.rank_file(rank, "status") for rank in self.ranks)
-        statuses = [json.loads(file.read_text()) if file.exists() else {} for file in files]
+        statuses: list[dict[str, Any]] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
         if statuses != self.statuses:
             self.statuses, self.last_progress = statuses, time.monotonic()
 
@@ -178,7 +178,7 @@ def memory_alarm(sample: dict[str, Any]) -> str | None:
     free, margin = sample["limit"] - sample["host"], min(GIB, 0.04 * sample["limit"])
     return "kill" if free < margin / 4 else "stop" if free < margin else None
 
-# %% ../../nbs/runs/05_supervisor.ipynb #95ca7aff
+# %% ../../nbs/runs/05_supervisor.ipynb #2cdfc53d
 def watch(attempt: Attempt, peaks: dict[str, float]) -> dict[str, Any]:
     """Follow an attempt to its end, and return the fields that this leaves in `run.json`."""
     folder, meter, started, next_line = attempt.folder, Meter(), time.monotonic(), 0.0
@@ -216,7 +216,8 @@ def watch(attempt: Attempt, peaks: dict[str, float]) -> dict[str, Any]:
 def supervise(folder: RunFolder, orders: Orders) -> None:
     """Run the folder's tasks, going on to the next only after a CUDA out-of-memory, and record the outcome."""
     reserve, peaks = folder.logs / "reserve", {"host_gib": 0.0, "device_gib": 0.0}
-    tasks, outcome = sorted(folder.logs.glob("task*.pickle")), {}
+    tasks = sorted(folder.logs.glob("task*.pickle"))
+    outcome: dict[str, Any] = {}
     for task in tasks:
         if outcome:
             folder.notify("The GPU ran out of memory. Trying once more, with the leanest settings.")

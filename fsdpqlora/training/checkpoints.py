@@ -6,19 +6,23 @@
 __all__ = ['CHECKPOINT_FORMAT', 'KEPT', 'TrainingState', 'new_state', 'saved_steps', 'save_checkpoint', 'newest_checkpoint',
            'load_checkpoint', 'checkpoint_weights']
 
-# %% ../../nbs/training/01_checkpoints.ipynb #1405c4c2
+# %% ../../nbs/training/01_checkpoints.ipynb #3d385b7d
 import json
+import pickle
 import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
+from ..errors import Refused
 from ..folder import read_versioned, write_json
 from ..ranks import from_all_ranks, rank_count, this_rank
 from ..weights.writer import digest
@@ -96,7 +100,26 @@ def save_checkpoint(state: TrainingState, folder: Path) -> None:
         for old in set(saved_steps(folder)) - set(earlier[:KEPT]):  # A later one is damaged, or we would be past it
             shutil.rmtree(old)
 
-# %% ../../nbs/training/01_checkpoints.ipynb #195b4c13
+# %% ../../nbs/training/01_checkpoints.ipynb #49045a13
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        described = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
+        if described or module in ("torch", "torch.serialization", "pathlib", "pathlib._local"):
+            found = getattr(import_module(module), name, None)
+            plain = name in ("Size", "_get_layout", "PosixPath", "_MEM_FORMAT_ENCODING") or isinstance(
+                found, torch.dtype
+            )
+            if plain or described and is_dataclass(found):
+                return found
+        raise Refused(f"A checkpoint's index refers to {module}.{name}, and loading it could run code. Delete it.")
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            return _IndexUnpickler(file).load()
+
+
 def _is_intact(path: Path) -> bool:
     try:
         files = read_versioned(path / "state.json", CHECKPOINT_FORMAT)["files"]
@@ -118,7 +141,7 @@ def newest_checkpoint(folder: Path) -> tuple[Path | None, list[str]]:
 def load_checkpoint(state: TrainingState, path: Path) -> None:
     """Put a checkpoint's values into `state`, however many ranks wrote it. Every rank must call this."""
     with _plain_errors():
-        dcp.load(state.tensors(), checkpoint_id=path, no_dist=rank_count() == 1)
+        dcp.load(state.tensors(), storage_reader=_Reader(path), no_dist=rank_count() == 1)
     saved = read_versioned(path / "state.json", CHECKPOINT_FORMAT)
     for name in _COUNTERS:
         setattr(state, name, saved[name])
@@ -128,8 +151,8 @@ def load_checkpoint(state: TrainingState, path: Path) -> None:
 
 def checkpoint_weights(path: Path) -> dict[str, Tensor]:
     """The trained tensors of a checkpoint, whole, in this process alone."""
-    entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    entries = _Reader(path).read_metadata().state_dict_metadata
     tensors = {name: torch.empty(entry.size) for name, entry in entries.items() if ":" not in name}
     with _plain_errors():
-        dcp.load(tensors, checkpoint_id=path, no_dist=True)
+        dcp.load(tensors, storage_reader=_Reader(path), no_dist=True)
     return tensors

@@ -113,7 +113,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise Refused(f"{path} is not valid JSON ({error}). Repair it or download it again.") from None
 
-# %% ../../nbs/weights/00_shards.ipynb #55dc5c6e
+# %% ../../nbs/weights/00_shards.ipynb #bbaa0b57
 class Unreachable(Refused):
     """The model is not where its name says."""
 
@@ -132,7 +132,8 @@ def _from_hub(name: str, revision: str | None, marker: str) -> Checkpoint:
         folder = Path(hf_hub_download(name, marker, revision=revision, tqdm_class=_Beating)).parent
     except errors.GatedRepoError:
         raise Unreachable(
-            f"{name} is gated. Ask for access at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN."
+            f"{name} is gated. Ask for access at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
         ) from None
     except errors.RemoteEntryNotFoundError:
         raise Refused(f"{name} has no {marker}. Name a repository in the Hugging Face format.") from None

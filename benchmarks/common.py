@@ -1,0 +1,103 @@
+"""Random-weight models of real shapes, and a memory meter that shares no code with the supervisor's."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import AutoConfig
+
+from fsdpqlora.machine import usable_cores
+from fsdpqlora.model.skeleton import ensure_store, skeleton, slots_of
+from fsdpqlora.runs.starting import library_versions
+from fsdpqlora.testing import COMMAND, scratch, tiny_tokenizer
+from fsdpqlora.weights.shards import open_checkpoint
+from fsdpqlora.weights.writer import write_tensors
+
+SHAPES = {  # hidden, MLP, heads, key-value heads
+    "135m": (576, 1536, 9, 3),
+    "0.5b": (1024, 2816, 16, 16),
+    "1b": (2048, 5632, 32, 4),
+    "3b": (3072, 8192, 24, 8),
+    "7b": (4096, 11008, 32, 32),
+    "70b": (8192, 28672, 64, 8),
+}
+
+
+def random_checkpoint(shape: str, layers: int, vocabulary: int = 32000, device: str = "cpu") -> Path:
+    """A Llama checkpoint in bf16."""
+    names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    sizes = dict(zip(names, SHAPES[shape], strict=True)) | {"num_hidden_layers": layers, "vocab_size": vocabulary}
+    folder = scratch()
+    AutoConfig.for_model("llama", dtype="bfloat16", **sizes).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    shapes = {name: slot.shape for name, slot in slots_of(skeleton(folder)).items()}
+    values = (
+        torch.empty(size, dtype=torch.bfloat16, device=device).uniform_(-0.02, 0.02).add_(len(size) == 1)
+        for size in shapes.values()
+    )
+    with (folder / "model.safetensors").open("wb") as file:
+        write_tensors(file, {name: (torch.bfloat16, size) for name, size in shapes.items()}, values)
+    return folder
+
+
+@cache
+def _one_block_store(shape: str, vocabulary: int, device: str) -> Path:
+    checkpoint = random_checkpoint(shape, 1, vocabulary, device)
+    store = ensure_store(open_checkpoint(checkpoint), device).path
+    shutil.rmtree(checkpoint)
+    return store
+
+
+def deep_store(shape: str, layers: int, vocabulary: int = 32000, device: str = "cpu") -> Path:
+    """A store whose blocks are hard links to one block: full size to a rank, and quick to make."""
+    one = _one_block_store(shape, vocabulary, device)
+    store = Path(shutil.copytree(one, scratch() / "store", ignore=shutil.ignore_patterns("*.safetensors")))
+    for file in (one / "tensors").iterdir():
+        for name in {file.name.replace("layers.0.", f"layers.{layer}.") for layer in range(layers)}:
+            os.link(file, store / "tensors" / name)
+    tensors = sorted(file.stem for file in (store / "tensors").iterdir())
+    for name, changes in (("config.json", {"num_hidden_layers": layers}), ("store.json", {"tensors": tensors})):
+        (store / name).write_text(json.dumps(json.loads((store / name).read_text()) | changes))
+    return store
+
+
+def _held(process: psutil.Process) -> int:
+    total = 0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(OSError):
+            lines = Path(f"/proc/{member.pid}/smaps_rollup").read_text().splitlines()
+            total += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    return total * 1024
+
+
+def peak_held_gib(*arguments: object) -> float:
+    """Run `fsdpqlora ARGUMENTS`, and return the peak anonymous and shared memory of all its processes."""
+    log, peak = scratch() / "log", 0
+    with log.open("w") as file:
+        process = psutil.Popen([*COMMAND, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)
+    while process.poll() is None:
+        started = time.monotonic()
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, _held(process))
+        time.sleep(max(0.03, 5 * (time.monotonic() - started)))
+    if process.returncode:
+        raise RuntimeError(log.read_text()[-3000:])
+    return peak / 2**30
+
+
+def print_machine() -> None:
+    """The line that goes above every table."""
+    print(f"{usable_cores()} {platform.machine()} cores;", ", ".join(map(" ".join, library_versions().items())))
+
+
+def print_row(*cells: object) -> None:
+    """A row of a Markdown table."""
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)

@@ -1,0 +1,256 @@
+"""Check the CUDA path on a real card, with no download: `python benchmarks/gpu_check.py [CHECK ...]`.
+
+Each check runs in a process of its own. With one card, two ranks share it over gloo; with two, they use NCCL.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from io import StringIO
+from itertools import product
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from common import deep_store, peak_held_gib, print_machine, print_row
+from torch.distributed.device_mesh import DeviceMesh
+
+import fsdpqlora
+from fsdpqlora import testing
+from fsdpqlora.config import Config, Settings
+from fsdpqlora.data.batching import collate
+from fsdpqlora.data.masks import ChatFormat, load_tokenizer
+from fsdpqlora.doctor import doctor
+from fsdpqlora.errors import GIB
+from fsdpqlora.machine import CUDA_CONTEXT
+from fsdpqlora.model.adapters import fresh_values, trained_parameters
+from fsdpqlora.model.assembly import assemble, mapped_model
+from fsdpqlora.model.attention import choose_attention
+from fsdpqlora.model.policy import apply_policy
+from fsdpqlora.model.skeleton import ensure_store
+from fsdpqlora.ranks import compute_dtype
+from fsdpqlora.results.tuned import open_tuned
+from fsdpqlora.testing import flags
+from fsdpqlora.training.checkpoints import load_checkpoint, new_state, save_checkpoint
+from fsdpqlora.training.loop import Learner
+from fsdpqlora.training.loss import summed_loss
+
+generator = np.random.default_rng(0)
+ROWS = [(generator.integers(2, 270, length), np.arange(length) >= length // 3) for length in (41, 5, 14)]
+N_LABELS = sum(int(trained.sum()) for _, trained in ROWS)
+TOLERANCE = {"fp32": 1e-4, "fp16_autocast": 0.02, "bf16": 0.15}  # Of each gradient, against a float32 reference
+LEAN = {"recomputed_blocks": 2, "offloaded_blocks": 1, "offload_activations": True}
+
+
+def compare(ours, folder, precision):
+    """The loss's error and the worst gradient's, against transformers, bitsandbytes and PEFT in float32."""
+    theirs = testing.plain_stack(folder, testing.tiny_adapter(folder), device="cuda")
+    expected = testing.plain_loss(theirs, ROWS)
+    (expected * 256).backward()
+    loss = summed_loss(ours, collate(ROWS, device="cuda"), compute_dtype(precision), 256 / N_LABELS) / N_LABELS
+    error = abs(loss.item() - expected.item())
+    assert error < TOLERANCE[precision] / 4, f"the loss is off by {error}"
+    return error, testing.assert_same_gradients(ours, theirs, TOLERANCE[precision])
+
+
+def equality():
+    """Seven architectures, resident and offloaded."""
+    for precision in TOLERANCE:
+        errors = []
+        for architecture, lean in product(testing.ARCHITECTURES, ({}, LEAN)):
+            folder = testing.tiny_model(architecture, tied=architecture in ("gemma2", "gpt2"))
+            errors.append(compare(testing.trainable(folder, Settings("cuda", 1, precision, **lean)), folder, precision))
+        print_row(
+            precision,
+            *(
+                f"{name} within {worst:.1e}"
+                for name, worst in zip(("loss", "gradients"), np.max(errors, 0), strict=True)
+            ),
+        )
+
+
+def _sharded(folder, adapter, backend, world_size, saves):
+    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    group = dist.new_group(backend=backend)
+    mesh, tuned, worst = DeviceMesh.from_group(group, "cuda"), open_tuned(adapter), 0
+    for precision, lean in product(("fp32", "bf16"), ({}, LEAN)):
+        settings = Settings("cuda", world_size, precision, **lean)
+        model = mapped_model(ensure_store(tuned.base.checkpoint, "cuda"), tuned.base.adapter, settings)
+        choose_attention(model, packed=True)
+        apply_policy(model, tuned.values(), settings, mesh)
+        summed_loss(model, collate(ROWS, device="cuda"), compute_dtype(precision), 1 / N_LABELS)
+        theirs = testing.plain_stack(folder, adapter, device="cuda")
+        testing.plain_loss(theirs, ROWS).backward()
+        expected = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters()}
+        for name, parameter in trained_parameters(model).items():
+            mine = expected[name].chunk(world_size)[dist.get_rank()]
+            error = ((parameter.grad.to_local() - mine).norm() / mine.norm()).item()
+            assert parameter.is_cuda and error < TOLERANCE[precision], (name, error)
+            worst = max(worst, error * (precision == "fp32"))
+        codes = model.model.layers[0].mlp.up_proj.base_layer.codes._local_tensor
+        assert codes.is_cuda != bool(lean) and not codes.is_pinned()
+    state = new_state(trained_parameters(model))
+    state.optimizer.step()
+    before = [tensor.to_local().clone() for tensor in state.tensors().values()]
+    save_checkpoint(state, saves)
+    state.optimizer.step()
+    load_checkpoint(state, saves / "step-00000000")
+    assert all(torch.equal(a, b.to_local()) for a, b in zip(before, state.tensors().values(), strict=True))
+    return worst
+
+
+def sharding():
+    """FSDP2 on CUDA, with offloaded rows left in the store."""
+    folder = testing.tiny_model()
+    adapter = testing.tiny_adapter(folder)
+    for world_size, backend in ((1, "nccl"), (2, "nccl" if torch.cuda.device_count() > 1 else "gloo")):
+        task = partial(_sharded, folder, adapter, backend, world_size, testing.scratch())
+        print_row(
+            f"{world_size} rank(s) on {backend}", f"gradients within {max(testing.on_ranks(world_size, task)):.1e}"
+        )
+
+
+@contextmanager
+def card_of(gib):
+    """Fill the first card, so that another process finds about `gib` of it."""
+    torch.cuda.empty_cache()
+    ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - int(gib * GIB)), dtype=torch.uint8, device="cuda")
+    try:
+        yield
+    finally:
+        del ballast
+        torch.cuda.empty_cache()
+
+
+def _forecast_row(shape, layers, vocabulary, **options):
+    store, output = deep_store(shape, layers, vocabulary, "cuda"), testing.scratch()
+    with card_of(24):
+        words = flags(dataset="dummy", max_steps=3, world_size=1, output_dir=output, **options)
+        held = peak_held_gib("train", store, *words)
+    record, last = json.loads((output / "run.json").read_text()), fsdpqlora.Run(output).metrics[-1]
+    plan, settings = record["plan"], record["plan"]["settings"]
+    measured = record["measured"]["device_gib"] + CUDA_CONTEXT / GIB
+    layout = f"{settings['offloaded_blocks']} offloaded, {settings['recomputed_blocks']} recomputed"
+    layout += ", activations on the host" * settings["offload_activations"] + f", {settings['tokens_per_pass']} a pass"
+    speed = f"{last['tokens'] / last['seconds']:,.0f} tokens/s"
+    speed += f" ({last['seconds']:.1f} s, estimate {plan['estimated_step_seconds']:.1f})"
+    print_row(
+        f"{shape} x {layers}",
+        *flags(**options),
+        layout,
+        "GPU",
+        plan["device_gib"],
+        measured,
+        "host",
+        plan["host_gib"],
+        held,
+        speed,
+    )
+    return not record["retried"] and measured <= plan["device_gib"] and held <= plan["host_gib"]
+
+
+def forecasts():
+    """Whole runs on a card cut down to 24 GiB: forecast, then measured, in GiB."""
+    within = [
+        _forecast_row("1b", 22, 128000, context_length=1024, batch_size=4, lora_dropout=0.1, precision="fp16_autocast"),
+        _forecast_row("7b", 32, 32000, context_length=2048, batch_size=2),
+        _forecast_row("70b", 80, 32000, context_length=2048, batch_size=2, lora_rank=16),
+    ]
+    assert all(within), within
+
+
+def two_card_70b():
+    """One of two ranks of the 70B run at rank 64. A fake process group stands in for the other."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    options = {"context_length": 2048, "batch_size": 2, "gpus": "2x24", "host_gib": 32}
+    plan = fsdpqlora.plan(deep_store("70b", 80, device="cuda"), "dummy", **options)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    model = assemble(ensure_store(plan.job.base.checkpoint), plan.job.base.adapter, fresh_values(0), plan.settings)
+    state, learner = new_state(trained_parameters(model)), Learner(model, Config("70b"), plan.settings)
+    for _ in range(2):
+        started = time.monotonic()
+        learner.run(plan.job.corpus, [0, 1, 2, 3], loss_scale=1)
+        state.optimizer.step()
+        state.optimizer.zero_grad()
+        torch.cuda.synchronize()
+    tensors = (sum(plan.need.device["train"].values()) - plan.need.device["train"]["runtime"]) / GIB
+    allocated, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB
+    print_row(plan.settings, f"{time.monotonic() - started:.1f} s a step")
+    print_row(
+        "tensors", tensors, allocated, "with runtime", plan.need.device_peak / GIB, reserved + 2 * CUDA_CONTEXT / GIB
+    )
+    assert reserved + 2 * CUDA_CONTEXT / GIB <= plan.need.device_peak / GIB
+
+
+def out_of_memory():
+    """The card shrinks after planning. `auto` retries; with nothing left on `auto`, the run gets its verdict."""
+    store = deep_store("1b", 22, device="cuda")
+    fixed = {"use_gradient_checkpointing": False, "use_cpu_offload": False, "tokens_per_pass": 4096}
+    for options in ({}, fixed):
+        options = options | {"context_length": 1024, "batch_size": 4, "max_steps": 2, "world_size": 1}
+        run = fsdpqlora.train(store, "dummy", output_dir=testing.scratch(), detach=True, **options)
+        with card_of(5):
+            testing.wait_until(lambda run=run: run.state != "running")
+        retried = json.loads((run.path / "run.json").read_text())["retried"]
+        print_row(run.state, f"retried: {retried}", run.diagnosis and run.diagnosis["message"].splitlines()[0])
+        assert (
+            run.diagnosis["cause"] == "cuda_memory"
+            if "tokens_per_pass" in options
+            else retried and run.state == "finished"
+        )
+
+
+def commands():
+    """doctor, train, resume, evaluate and generate, on every card."""
+    doctor()
+    folder, rows = testing.tiny_model(), testing.sums(32)
+    run = fsdpqlora.train(folder, rows, output_dir=testing.scratch(), max_steps=10, batch_size=4, lr=3e-3)
+    scores = run.resume(max_steps=20).evaluate(rows, precision="fp32")
+    assert len(run.metrics) == 20 and scores["tuned"]["loss"] < scores["base"]["loss"]
+    chat, plain = ChatFormat(load_tokenizer(folder)), testing.plain_stack(folder, run.path, device="cuda")
+    ids = torch.tensor([chat.prompt_ids([{"role": "user", "content": "3 + 3?"}])], device="cuda")
+    expected = chat.tokenizer.decode(
+        plain.generate(input_ids=ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True
+    )
+    assert run.generate("3 + 3?", max_new_tokens=12, precision="fp32", stream=False) == expected
+    print_row(
+        f"loss {scores['base']['loss']:.2f} to {scores['tuned']['loss']:.2f}", "greedy text equals the plain stack's"
+    )
+
+
+def generate_70b():
+    """A 70B on a card cut down to 24 GiB, with the blocks that do not fit streamed."""
+    store = deep_store("70b", 80, device="cuda")
+    with card_of(24):
+        for _ in range(2):
+            started = time.monotonic()
+            fsdpqlora.generate(store, "Hello", max_new_tokens=4, stream=False, world_size=1)
+    print_row(f"{(time.monotonic() - started) / 4:.1f} s a token")
+
+
+CHECKS = {
+    check.__name__: check
+    for check in (equality, sharding, commands, out_of_memory, forecasts, two_card_70b, generate_70b)
+}
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--here"]:
+        testing.use_scratch_home()
+        with redirect_stderr(StringIO()):
+            CHECKS[sys.argv[2]]()
+        sys.exit()
+    print_machine()
+    print(torch.cuda.get_device_name())
+    failed = []
+    for name in sys.argv[1:] or CHECKS:
+        print(f"\n{name}: {CHECKS[name].__doc__}", flush=True)
+        environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+        failed += [name] * bool(subprocess.run([sys.executable, __file__, "--here", name], env=environment).returncode)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
