@@ -136,7 +136,7 @@ class Config:
             if broken:
                 raise Refused(message)
 
-# %% ../nbs/01_config.ipynb #fa536f5d
+# %% ../nbs/01_config.ipynb #ab4e7451
 def _rules(config: "Config") -> list[tuple[bool, str]]:
     given = {name: value for name, value in vars(config).items() if isinstance(value, int | float)}
     rules = [(not config.model_name, "Name a model with --model_name: a hub name or a folder.")]
@@ -171,7 +171,7 @@ def unknown_option(name: str, known: list[str]) -> Refused:
     return Refused(f"There is no option --{name}. {hint}")
 
 
-def make_config(model_name: "str | Config", dataset: Any = None, **options: Any) -> Config:
+def make_config(model_name: "str | Config", /, dataset: Any = None, **options: Any) -> Config:
     """The `Config` for a public function's arguments."""
     known = [field.name for field in fields(Config)]
     for name in options.keys() - set(known):

@@ -6,14 +6,14 @@
 __all__ = ['RUN_FORMAT', 'written_aside', 'write_json', 'read_versioned', 'Tail', 'append_record', 'rewrite_records', 'RunFolder',
            'try_lock']
 
-# %% ../nbs/03_folder.ipynb #a6df5cb7
+# %% ../nbs/03_folder.ipynb #8aeafdf3
 import fcntl
 import json
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
@@ -45,7 +45,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         raise Refused(f"{path} has format {record['format']}, and this release reads {newest}. Upgrade fsdpqlora.")
     return record
 
-# %% ../nbs/03_folder.ipynb #60206198
+# %% ../nbs/03_folder.ipynb #9c62d5d0
 class Tail:
     """Reads a JSON-lines file as it grows."""
 
@@ -63,7 +63,8 @@ class Tail:
             for line in file:
                 if line.endswith(b"\n"):
                     self.offset += len(line)
-                    yield json.loads(line)
+                    with suppress(ValueError):  # A full disk can tear a line
+                        yield json.loads(line)
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
@@ -77,7 +78,7 @@ def rewrite_records(path: Path, records: Iterator[dict[str, Any]]) -> None:
     with written_aside(path) as aside, aside.open("w") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
 
-# %% ../nbs/03_folder.ipynb #1471306c
+# %% ../nbs/03_folder.ipynb #bff93303
 RUN_FORMAT = 1
 
 
@@ -100,6 +101,7 @@ class RunFolder:
             raise Refused(f"Cannot write to {self.path}: {error.strerror}. Choose another --output_dir.") from None
         for _ in range(10):  # `is_live` holds the lock for an instant
             if try_lock(file):
+                self.stop_file.unlink(missing_ok=True)  # It was meant for the last owner
                 return file
             time.sleep(0.05)
         file.close()
@@ -135,6 +137,7 @@ class RunFolder:
     def request_stop(self, reason: str) -> None:
         """Ask the run to save and end. The reason `now` does not wait for that."""
         if reason == "now" or not self.stop_reason():
+            self.logs.mkdir(exist_ok=True)
             self.stop_file.write_text(reason)
 
     def stop_reason(self) -> str:

@@ -108,7 +108,7 @@ def disk_of(path: Path) -> tuple[int, int]:
     existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
     return existing.stat().st_dev, shutil.disk_usage(existing).free
 
-# %% ../nbs/02_machine.ipynb #0f3623db
+# %% ../nbs/02_machine.ipynb #bfca7b67
 @dataclass(frozen=True)
 class Gpu:
     """A card, and the bytes on it that no other process uses."""
@@ -131,12 +131,23 @@ print(json.dumps(cards))
 """
 
 
+def _ask_driver(command: list[str]) -> subprocess.CompletedProcess:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=180)
+    except subprocess.TimeoutExpired:
+        raise Refused(
+            "The GPU driver gave no answer in 3 minutes. Restart the machine, or pass --device cpu."
+        ) from None
+
+
 def _installed_cards() -> list[list[str]]:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
-    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
-    listing = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    if listing.returncode and any(Path("/dev").glob("nvidia[0-9]*")):
+    has_device = any(Path("/dev").glob("nvidia[0-9]*"))
+    if not shutil.which("nvidia-smi"):
+        return [["GPU", "8.0", "0"]] * has_device
+    listing = _ask_driver(["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"])
+    if listing.returncode and (has_device or "0x10de" in _words(*Path("/sys/bus/pci/devices").glob("*/vendor"))):
         raise Refused(f"nvidia-smi fails: {listing.stdout.strip()}\nRepair the driver, or pass --device cpu.")
     return [] if listing.returncode else [line.split(", ") for line in listing.stdout.splitlines()]
 
@@ -149,7 +160,7 @@ def _unusable(card: list[str], error: str) -> Refused:
     modern = float(capability) >= 7.5 and int(driver.split(".")[0]) >= 580
     build = "cu130" if modern else "cu128" if float(capability) >= 10 else "cu126"
     return Refused(
-        f"This machine has a {name} (driver {driver}), but torch cannot use it: {error}\n"
+        f"This machine has a {name}, but torch cannot use it: {error}\n"
         f"Run: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}\n"
         "Or pass --device cpu to work without it."
     )
@@ -159,7 +170,7 @@ def find_gpus() -> list[Gpu]:
     """The visible GPUs. Refuses if the machine has one that torch cannot use."""
     if not (installed := _installed_cards()):
         return []
-    probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, timeout=300)
+    probe = _ask_driver([sys.executable, "-c", _PROBE])
     if probe.returncode:
         errors = re.findall(r"^\S*Error: .*", probe.stderr, re.MULTILINE)
         raise _unusable(installed[0], errors[-1] if errors else probe.stderr[-200:])

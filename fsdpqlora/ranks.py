@@ -58,7 +58,7 @@ def compute_dtype(precision: str) -> torch.dtype:
     """The type that products are computed in."""
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16_autocast": torch.float16}[precision]
 
-# %% ../nbs/04_ranks.ipynb #fa8d4a0e
+# %% ../nbs/04_ranks.ipynb #db570ee6
 @dataclass
 class Pulse:
     """A rank's status, mirrored to `path` if it has one."""
@@ -76,6 +76,9 @@ class Pulse:
                 self.status |= {"gpu": torch.cuda.memory_reserved(), "gpu_peak": torch.cuda.max_memory_reserved()}
             self.written = time.monotonic()
             write_json(self.path, self.status | {"pid": os.getpid(), "time": time.time()})
+
+    def __reduce__(self) -> str:
+        return "pulse"  # A function sent from a cell must beat the rank's own pulse, not a copy of the cell's
 
 
 pulse = Pulse()

@@ -268,7 +268,7 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
             process.kill()
     return [cloudpickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world_size)]
 
-# %% ../nbs/tests/00_helpers.ipynb #8e10e20f
+# %% ../nbs/tests/00_helpers.ipynb #b309d61b
 class _HubHandler(BaseHTTPRequestHandler):
     server: Any
 
@@ -287,6 +287,8 @@ class _HubHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         parts = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/")
         name = "/".join(parts[:2])
+        if len(parts) == 2:
+            return self.reply({"id": name, "private": self.server.private})
         if name not in self.server.models:
             return self.reply({}, 401, X_Error_Code="GatedRepo" if name in self.server.gated else "RepoNotFound")
         folder = self.server.models[name]
@@ -314,7 +316,7 @@ class _HubHandler(BaseHTTPRequestHandler):
 def stand_in_hub(models: dict[str, Path], gated: Sequence[str] = ()) -> Iterator[Any]:
     """Point this process and its children at a local hub, with an empty cache. `posts` records uploads."""
     server: Any = ThreadingHTTPServer(("127.0.0.1", 0), _HubHandler)
-    server.models, server.gated, server.posts = models, gated, []
+    server.models, server.gated, server.posts, server.private = models, gated, [], True
     server.url, cache_folder = f"http://127.0.0.1:{server.server_port}", str(scratch())
     threading.Thread(target=server.serve_forever, daemon=True).start()
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -59,7 +59,7 @@ class Corpus:
             raise Refused(f"--eval_fraction {fraction} leaves none of the {len(self)} rows to train on. Lower it.")
         return type(self)(self.path, np.sort(order[held:])), type(self)(self.path, np.sort(order[:held]))
 
-# %% ../../nbs/data/04_corpus.ipynb #0b4f04e8
+# %% ../../nbs/data/04_corpus.ipynb #7a14de2d
 @dataclass
 class _Tally:
     read: int = 0
@@ -83,6 +83,10 @@ def _fitted(row: Row, source: Sourced, context: int, tally: _Tally) -> Iterator[
     ids, trained = row
     if not trained.any():
         tally.note("dropped: nothing to learn (no reply, or an empty one)", source)
+        return
+    prompts = [turn["content"] for turn in source.example.messages if turn["role"] == "user"]
+    if prompts and not "".join(prompts).strip():
+        tally.note("dropped: the prompt is empty", source)
         return
     tally.lengths[len(ids)] += 1
     if len(ids) <= context:
@@ -140,7 +144,7 @@ def _dummy(config: Config, vocabulary: int, tally: _Tally) -> Iterator[tuple[Row
     for number in range(1, tally.read + 1):
         yield (generator.integers(vocabulary, size=length, dtype=np.int32), np.arange(length) > 0), "row", number
 
-# %% ../../nbs/data/04_corpus.ipynb #3a40ed57
+# %% ../../nbs/data/04_corpus.ipynb #87f6a70e
 def length_keeping(lengths: dict[int, int], share: float) -> int:
     """The context length that keeps `share` of rows whole, given how many have each length."""
     ordered = sorted(lengths)
@@ -171,7 +175,7 @@ def _write(folder: Path, rows: Iterable[tuple[Row, str, int]], tally: _Tally, co
             f"so there is nothing to learn. Pass --context_length {length_keeping(tally.lengths, 0.99)}."
         )
     if not tally.tokens:
-        raise Refused(f"None of the {tally.read} rows has a reply or a text to learn from. Check the data's columns.")
+        raise Refused(f"None of the {tally.read} rows has a prompt and a reply, or a text. Check the data's columns.")
     lists = {name: list(getattr(tally, name)) for name in ("unused_columns", "places")}
     special = {token: str(added[token]) for token in sorted(tally.seen_ids & added.keys())}
     counts = {name: value for name, value in vars(tally).items() if name != "seen_ids"}

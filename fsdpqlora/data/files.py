@@ -63,7 +63,7 @@ def json_rows(file: IO[str], name: str) -> Numbered:
         yield line, value
         line, at = line + text.count("\n", at, end), end
 
-# %% ../../nbs/data/00_files.ipynb #e40623a8
+# %% ../../nbs/data/00_files.ipynb #8a0f9e9e
 def column_key(name: Any) -> str:
     """A column's name, whatever its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
@@ -85,7 +85,8 @@ def table_rows(file: IO[str], name: str, known: set[str], usual: str = ",") -> N
     if not (first := list(islice(lines, 12))):
         return
     skipped, separator = _find_header(first, known, usual)
-    reader = csv.reader(chain(first[skipped:], lines), delimiter=separator, strict=True)
+    spaced = first[skipped].count(f"{separator} ") == first[skipped].count(separator) > 0  # Typed as `a, b`
+    reader = csv.reader(chain(first[skipped:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
     line = skipped + 1
     try:
         header = [cell.strip() for cell in next(reader)]
@@ -101,7 +102,10 @@ def table_rows(file: IO[str], name: str, known: set[str], usual: str = ",") -> N
                     f"{name}, line {line} has {len(cells)} cells, but the header has {len(header)}. "
                     f"Put double quotes around any cell that holds {separator!r}."
                 )
-            if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells[: len(header)]] != header:
+            if (
+                any(cell.strip() not in ("", "```") for cell in cells)
+                and [cell.strip() for cell in cells[: len(header)]] != header
+            ):
                 yield line, dict(zip(header, chain(cells, [""] * len(header)), strict=False))
             line = skipped + reader.line_num + 1
     except csv.Error as error:

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Causes', 'kept_bytes', 'rank_memory', 'Forecast', 'store_bytes', 'forecast', 'step_seconds']
 
-# %% ../../nbs/planning/01_forecast.ipynb #a3678b6e
+# %% ../../nbs/planning/01_forecast.ipynb #e410208b
 import math
 from dataclasses import dataclass
+
+import torch
 
 from ..config import Settings
 from ..errors import GIB
@@ -77,10 +79,10 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "buffers": _buffers(work, settings),
     }
 
-# %% ../../nbs/planning/01_forecast.ipynb #2075efab
-_FRONT = 0.85 * GIB  # The caller, the supervisor and the launcher
-_RANK = {"cpu": 0.3 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
-_ALLOCATOR_SLACK = {"cpu": 0.1, "cuda": 0.05}
+# %% ../../nbs/planning/01_forecast.ipynb #b3cae60e
+_FRONT = (0.95 if torch.version.cuda else 0.65) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
+_RANK = {"cpu": 0.23 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
+_ALLOCATOR_SLACK = {"cpu": 0.15, "cuda": 0.05}
 _NCCL = GIB // 2
 
 

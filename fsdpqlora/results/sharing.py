@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, errors
+from huggingface_hub import CommitOperationAdd, HfApi
 
 from ..errors import Refused
 from ..folder import RunFolder, Tail
@@ -58,7 +58,7 @@ def model_card(folder: RunFolder) -> str:
 def _as_text(value: Any) -> str:
     return re.sub(r"[|\[\]*`$\n]", lambda match: f"&#{ord(match[0])};", html.escape(str(value)))
 
-# %% ../../nbs/results/03_sharing.ipynb #8edc84b4
+# %% ../../nbs/results/03_sharing.ipynb #838863c5
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json"]
 
 
@@ -73,10 +73,14 @@ def push_to_hub(folder: RunFolder, name: str, private: bool = True) -> str:
     operations.append(CommitOperationAdd(CONFIG_FILE, json.dumps(adapter, indent=1).encode()))
     try:
         repository = HfApi().create_repo(name, private=private, exist_ok=True)
+        if private and not HfApi().model_info(repository.repo_id).private:
+            raise Refused(f"{name} exists and is public. Choose another name, or pass private=False.")
         HfApi().create_commit(repository.repo_id, operations, commit_message="Upload the adapter")
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = str(error).splitlines()[0]
+    except Refused:
+        raise
+    except Exception as error:  # The hub's errors, and those of whichever HTTP client it uses
+        reason = str(error).partition("\n")[0]
         raise Refused(
-            f"The upload to {name} failed: {reason}\nCheck the name, and `hf auth login` with write access."
+            f"The upload to {name} failed: {reason}\nCheck the name, the connection and `hf auth login`."
         ) from None
     return str(repository)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tuned', 'set_adapter', 'base_of_run', 'open_tuned']
 
-# %% ../../nbs/results/00_tuned.ipynb #880c49a7
+# %% ../../nbs/results/00_tuned.ipynb #5a1e10f3
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,15 @@ from ..config import Config, Settings
 from ..data.masks import has_tokenizer
 from ..errors import Refused
 from ..folder import RunFolder
-from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE, Values, open_adapter, saved_values
+from ..model.adapters import CONFIG_FILE, Values, open_adapter, saved_values
 from ..model.assembly import assemble
 from ..model.skeleton import ensure_store
-from ..planning.job import Base, open_base
-from ..training.checkpoints import checkpoint_weights, newest_checkpoint
-from ..weights.shards import map_file, open_checkpoint, read_json
+from ..planning.job import Base, newest_adapter, open_base
+from ..training.checkpoints import trained_tensors
+from ..weights.shards import open_checkpoint
 from ..weights.store import store_path
 
-# %% ../../nbs/results/00_tuned.ipynb #d6ceeb2d
+# %% ../../nbs/results/00_tuned.ipynb #41c738c3
 @dataclass
 class Tuned:
     """A base model, and the adapter on it if there is one."""
@@ -37,9 +37,7 @@ class Tuned:
 
     def values(self) -> Values:
         """The adapter's tensors."""
-        if self.weights is None:
-            return saved_values({})
-        return saved_values(checkpoint_weights(self.weights) if self.weights.is_dir() else map_file(self.weights))
+        return saved_values(trained_tensors(self.weights) if self.weights else {})
 
     def load(self, settings: Settings, pack: bool = True) -> PreTrainedModel:
         """This rank's part of the model."""
@@ -55,7 +53,7 @@ def set_adapter(model: PreTrainedModel, enabled: bool) -> None:
         if hasattr(module, "trainable_tokens_delta"):
             module.enabled = enabled
 
-# %% ../../nbs/results/00_tuned.ipynb #d713e447
+# %% ../../nbs/results/00_tuned.ipynb #072801cc
 def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     """The model that a run trained on, which may have moved to `model_name`."""
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
@@ -70,13 +68,9 @@ def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
 
 def _of_run(folder: RunFolder, model_name: str | None) -> Tuned:
     record = folder.read()
-    weights = next(folder.path.glob(WEIGHTS_FILE), None)
-    if record["state"] != "finished" or weights is None:
-        weights = newest_checkpoint(folder.checkpoints)[0] or weights
-    if weights is None:
+    if not (folder.path / CONFIG_FILE).exists():
         raise Refused(f"{folder.path} has no adapter or checkpoint yet. Let it train, or resume it.")
-    if (folder.path / CONFIG_FILE).exists():
-        record["adapter"] = read_json(folder.path / CONFIG_FILE)
+    record["adapter"], weights = newest_adapter(folder.path)
     return Tuned(base_of_run(record, model_name), weights, folder.path, record["config"], record["data"]["plain_text"])
 
 

@@ -19,10 +19,11 @@ from .run import Run
 from .starting import resume_run, start_run
 from .views import block_on, follow_in_background, in_notebook, outcome, release, say
 
-# %% ../../nbs/runs/12_api.ipynb #75e0046c
+# %% ../../nbs/runs/12_api.ipynb #ea453924
 def plan(model_name: str | Config, dataset: Any = None, **options: Any) -> Plan:
     """What `train` would need, on this machine or on one described by `gpus`, `host_gib` and `disk_gib`."""
     config = make_config(model_name, dataset, **options)
+    release()
     resources = find_resources(config, for_real=False)
     return make_plan(prepare(config, for_real=False), resources)
 

@@ -6,7 +6,6 @@
 __all__ = ['LESS_MEMORY', 'Evidence', 'verdict', 'diagnose', 'diagnose_hang']
 
 # %% ../../nbs/runs/01_diagnosis.ipynb #cd4cd910
-import os
 import re
 import signal
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from typing import Any
 from ..errors import gib, printable
 from ..machine import disk_of
 
-# %% ../../nbs/runs/01_diagnosis.ipynb #5f9a258b
+# %% ../../nbs/runs/01_diagnosis.ipynb #72453c29
 @dataclass
 class Evidence:
     """What the supervisor knows of the first failure."""
@@ -26,7 +25,7 @@ class Evidence:
     sample: dict[str, Any] = field(default_factory=dict)  # The last reading of memory before it
     error: dict[str, Any] | None = None  # A Python error, as the rank reported it
     exit_code: int | None = None  # Negative for a signal
-    oom_kills: int = 0  # By the kernel, since the run began
+    oom_kills: int = 0  # By the kernel, in the last moments
     stack: str = ""
 
 
@@ -49,7 +48,7 @@ def verdict(evidence: Evidence, cause: str, what: str, remedy: str, detail: str 
     message = re.sub(r"hf_[A-Za-z0-9]{20,}", "hf_***", printable(message))
     return {"cause": cause, "rank": evidence.rank, "phase": phase, "step": step, "message": message}
 
-# %% ../../nbs/runs/01_diagnosis.ipynb #268f85de
+# %% ../../nbs/runs/01_diagnosis.ipynb #e6ea14a0
 LESS_MEMORY = (
     "Free some RAM or use a larger machine; `fsdpqlora plan --host_gib N` gives the options that fit in N GiB."
 )
@@ -63,7 +62,9 @@ def _of_error(evidence: Evidence, error: dict[str, Any]) -> dict[str, Any]:
         return {"cause": "refused", "message": text}
     if error["cause"]:
         return verdict(replace(evidence, rank=None), error["cause"], "stopped", text)
-    if error["type"] == "OutOfMemoryError" or "CUDA error: out of memory" in text or "CUBLAS_STATUS_ALLOC" in text:
+    if error["type"] == "OutOfMemoryError" or re.search(
+        "(?i)cuda.*out of memory|CUBLAS_STATUS_ALLOC|CUDA [cm]alloc", text
+    ):
         remedy = (
             "End other users of the card (see nvidia-smi), or lower --gpu_blocks, --tokens_per_pass or --lora_rank."
         )
@@ -106,11 +107,12 @@ def diagnose(evidence: Evidence) -> dict[str, Any]:
     """The verdict on a failure."""
     return _of_error(evidence, evidence.error) if evidence.error else _of_death(evidence)
 
-# %% ../../nbs/runs/01_diagnosis.ipynb #53f3a0bf
+# %% ../../nbs/runs/01_diagnosis.ipynb #2d861807
 def diagnose_hang(evidence: Evidence, stacks: list[str], seconds: float) -> dict[str, Any]:
     """The verdict on ranks that all fell silent."""
     tops = [re.findall(r'File "(.*)"', stack.partition("Current thread")[2] or stack)[:1] for stack in stacks]
-    stalled = [rank for rank, top in enumerate(tops) if not top or f"torch{os.sep}distributed" not in top[0]]
+    on_cpu = "gpu" not in evidence.status
+    stalled = [rank for rank, top in enumerate(tops) if not top or on_cpu and "torch/distributed" not in top[0]]
     evidence = replace(evidence, rank=stalled[0] if len(stalled) == 1 else None)
     remedy = f"If a block can really take this long, raise --hang_seconds. {_RESUME}"
     if evidence.status.get("phase") == "connect":

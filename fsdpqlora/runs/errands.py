@@ -86,7 +86,7 @@ def quantize(model_name: str | Path, **options: Any) -> Path:
     config = errand_config(model_name, options, MACHINE_OPTIONS)
     return build_ahead(open_base(config, adapter=False), config)
 
-# %% ../../nbs/runs/09_errands.ipynb #2fd7eef6
+# %% ../../nbs/runs/09_errands.ipynb #aaa7a6c4
 def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder) -> dict[str, Any]:
     learner, scores = Learner(tuned.load(settings), job.config, settings), {}
     for name in ["base"] + ["tuned"] * bool(tuned.weights):
@@ -100,11 +100,18 @@ def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder
 def evaluate(source: str | Path, dataset: Any, **options: Any) -> dict[str, Any]:
     """The loss and perplexity on `dataset` of a run, an adapter or a model, and of its base."""
     tuned = open_tuned(source, options.pop("model_name", None))
-    formatting = ("context_length", "train_on_prompt", "prompt_column", "response_column", "prompt_template")
-    inherited = {name: value for name, value in tuned.trained_with.items() if name in formatting}
-    config = replace(errand_config(source, inherited | options, EVALUATE_OPTIONS), dataset=dataset, batch_size=4)
     release()
-    job, resources = with_data(config, tuned.base, tuned.tokenizer_folder), find_resources(config)
+
+    def job_inheriting(*names: str) -> Job:
+        inherited = {name: value for name, value in tuned.trained_with.items() if name in names}
+        config = replace(errand_config(source, inherited | options, EVALUATE_OPTIONS), dataset=dataset, batch_size=4)
+        return with_data(config, tuned.base, tuned.tokenizer_folder)
+
+    try:
+        job = job_inheriting("context_length", "train_on_prompt", "prompt_column", "response_column", "prompt_template")
+    except Refused:  # These rows need not have the columns that the run was told of
+        job = job_inheriting("context_length", "train_on_prompt")
+    config, resources = job.config, find_resources(job.config)
     say(audit_text(job.corpus))
     work = replace(job.workload(resources), training=False)
     settings = choose(work, replace(config, use_gradient_checkpointing=False), resources)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_folder', 'library_versions', 'checked_plan', 'start_run', 'resume_run']
 
-# %% ../../nbs/runs/08_starting.ipynb #e99f713d
+# %% ../../nbs/runs/08_starting.ipynb #a5bd167e
 import platform
 import shutil
 from dataclasses import replace
@@ -28,7 +28,7 @@ from ..results.tuned import base_of_run
 from .supervisor import Orders, start_supervisor
 from .views import say
 from .worker import training_task
-from ..training.checkpoints import saved_steps
+from ..training.checkpoints import newest_checkpoint, saved_steps
 from ..weights.store import store_path
 
 # %% ../../nbs/runs/08_starting.ipynb #8bf17384
@@ -82,7 +82,7 @@ def _data_record(job: Job) -> dict[str, Any]:
     mapped, plain_text = job.config.map_row is not None, not job.corpus.audit["conversations"]
     return {"rows": len(job.corpus), "digests": digests, "mapped": mapped, "plain_text": plain_text}
 
-# %% ../../nbs/runs/08_starting.ipynb #858c2ef7
+# %% ../../nbs/runs/08_starting.ipynb #d916c3e4
 def checked_plan(plan: Plan) -> Plan:
     """Show the plan, and refuse it if it does not fit."""
     say(plan.report())
@@ -92,7 +92,7 @@ def checked_plan(plan: Plan) -> Plan:
 
 
 def _own_data(job: Job, folder: RunFolder) -> Job:
-    config, initial = job.config, next(folder.checkpoints.glob("initial.*"), None)
+    config, initial = job.config, next(folder.checkpoints.glob("initial*"), None)
     corpus, held_out = Corpus(folder.checkpoints / "data"), None
     if config.eval_dataset is not None:
         held_out = Corpus(folder.checkpoints / "eval_data")
@@ -116,7 +116,7 @@ def start_run(config: Config) -> RunFolder:
     folder = RunFolder(config.output_dir)
     check_folder(folder, config.overwrite)
     resources, job = find_resources(config), prepare(config)
-    if job.initial_weights and job.initial_weights.is_relative_to(folder.path):
+    if job.initial_weights and job.initial_weights.resolve().is_relative_to(folder.path.resolve()):
         raise Refused("--init_adapter is inside --output_dir, and would be overwritten. Choose another --output_dir.")
     plan, checkpoint = checked_plan(make_plan(job, resources)), job.base.checkpoint
     store = store_path(checkpoint)
@@ -134,11 +134,12 @@ def start_run(config: Config) -> RunFolder:
         if config.eval_dataset is not None and job.held_out is not None:
             shutil.copytree(job.held_out.path, folder.checkpoints / "eval_data")
         if job.initial_weights:
-            shutil.copyfile(job.initial_weights, folder.checkpoints / f"initial{job.initial_weights.suffix}")
+            copy = shutil.copytree if job.initial_weights.is_dir() else shutil.copyfile
+            copy(job.initial_weights, folder.checkpoints / f"initial{job.initial_weights.suffix}")
         _launch(plan, _own_data(job, folder), folder, lock)
     return folder
 
-# %% ../../nbs/runs/08_starting.ipynb #f53ec099
+# %% ../../nbs/runs/08_starting.ipynb #0d37c9d3
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     saved = Config(**record["config"] | {"detach": False, "force": False})
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
@@ -176,6 +177,10 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
             f"{folder.checkpoints} is gone or incomplete. Start a new run, with --init_adapter if it has one."
         )
     with folder.lock() as lock:
+        if (folder.path / WEIGHTS_FILE).exists() and not newest_checkpoint(folder.checkpoints)[0]:
+            raise Refused(
+                f"{folder.path} has its adapter but no whole checkpoint. Start a new run with --init_adapter."
+            )
         base, corpus = base_of_run(record, config.model_name), Corpus(folder.checkpoints / "data")
         job = Job(config, base, corpus, rows_per_step=record["rows_per_step"])
         _check_data(job, record, options)

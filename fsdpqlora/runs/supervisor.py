@@ -6,7 +6,7 @@
 __all__ = ['Task', 'Orders', 'Attempt', 'failure', 'hang', 'take_sample', 'memory_alarm', 'watch', 'supervise', 'main',
            'start_supervisor']
 
-# %% ../../nbs/runs/05_supervisor.ipynb #ff382fb6
+# %% ../../nbs/runs/05_supervisor.ipynb #3cc274e8
 import json
 import os
 import select
@@ -17,6 +17,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -56,7 +57,7 @@ def _environment(orders: Orders) -> dict[str, str]:
     }
     return defaults | dict(os.environ) | ({"CUDA_VISIBLE_DEVICES": ""} if orders.device == "cpu" else {})
 
-# %% ../../nbs/runs/05_supervisor.ipynb #e555db1d
+# %% ../../nbs/runs/05_supervisor.ipynb #4a978748
 class Attempt:
     """A launcher and its ranks, and all that has been heard from them."""
 
@@ -77,7 +78,8 @@ class Attempt:
         self.errors: dict[int, dict[str, Any]] = {}  # In order of arrival
         self.exit_codes: dict[int, int] = {}
         self.sample: dict[str, Any] = {}
-        self.kills_before, self.last_progress = oom_kills(), time.monotonic()
+        self.kills = deque([oom_kills()], maxlen=40)  # The last ten seconds' readings: an older kill was not ours
+        self.last_progress = time.monotonic()
 
     @property
     def pids(self) -> list[int]:
@@ -105,7 +107,7 @@ class Attempt:
         return path.read_text(errors="replace").partition("\nExtension modules")[0] if path.exists() else ""
 
     def evidence(self, rank: int | None = None, **known: Any) -> Evidence:
-        return Evidence(rank, self.statuses[rank or 0], self.sample, oom_kills=oom_kills() - self.kills_before, **known)
+        return Evidence(rank, self.statuses[rank or 0], self.sample, oom_kills=oom_kills() - self.kills[0], **known)
 
     def end(self) -> None:
         """Leave no process behind."""
@@ -178,7 +180,7 @@ def memory_alarm(sample: dict[str, Any]) -> str | None:
     free, margin = sample["limit"] - sample["host"], min(GIB, 0.04 * sample["limit"])
     return "kill" if free < margin / 4 else "stop" if free < margin else None
 
-# %% ../../nbs/runs/05_supervisor.ipynb #2cdfc53d
+# %% ../../nbs/runs/05_supervisor.ipynb #5554e502
 def watch(attempt: Attempt, peaks: dict[str, float]) -> dict[str, Any]:
     """Follow an attempt to its end, and return the fields that this leaves in `run.json`."""
     folder, meter, started, next_line = attempt.folder, Meter(), time.monotonic(), 0.0
@@ -200,6 +202,7 @@ def watch(attempt: Attempt, peaks: dict[str, float]) -> dict[str, Any]:
             append_record(folder.memory, sample)
             next_line = time.monotonic() + min(10, 0.5 + (time.monotonic() - started) / 1000)
         attempt.sample = sample
+        attempt.kills.append(oom_kills())
         if alarm := memory_alarm(sample):
             low_memory = verdict(
                 attempt.evidence(), "host_memory", "was stopped as host RAM neared its limit", LESS_MEMORY
@@ -245,14 +248,14 @@ def main() -> None:
         signal.signal(number, lambda number, _: folder.request_stop(signal.Signals(number).name))
     supervise(folder, Orders(**json.loads(sys.argv[2])))
 
-# %% ../../nbs/runs/05_supervisor.ipynb #7ac56a9f
+# %% ../../nbs/runs/05_supervisor.ipynb #dc6fe33b
 Task = Callable[[RunFolder], Any]  # Runs on every rank; rank 0's result is kept, and must be JSON
 
 
 def start_supervisor(folder: RunFolder, lock: IO[str], tasks: Sequence[Task], orders: Orders, **record: Any) -> None:
     """Start `tasks[0]` in the background. Later tasks are leaner ways to do the same."""
     folder.logs.mkdir(exist_ok=True)
-    for stale in (folder.stop_file, folder.notices, *folder.logs.glob("task*.pickle"), *folder.logs.glob("*.status")):
+    for stale in (folder.notices, *folder.logs.glob("task*.pickle"), *folder.logs.glob("*.status")):
         stale.unlink(missing_ok=True)
     for number, task in enumerate(tasks):
         (folder.logs / f"task{number}.pickle").write_bytes(cloudpickle.dumps(task))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_task']
 
-# %% ../../nbs/runs/07_worker.ipynb #59612e3d
+# %% ../../nbs/runs/07_worker.ipynb #1a7809ab
 import time
 
 from ..config import Settings
@@ -26,9 +26,16 @@ from ..model.vocabulary import untrained_tokens
 from ..planning.job import Job
 from ..ranks import from_all_ranks, pulse, sum_over_ranks, this_rank
 from ..results.sharing import model_card
-from ..training.checkpoints import TrainingState, load_checkpoint, new_state, newest_checkpoint, save_checkpoint
+from .memory import trim_heap
+from fsdpqlora.training.checkpoints import (
+    TrainingState,
+    load_checkpoint,
+    new_state,
+    newest_checkpoint,
+    save_checkpoint,
+    trained_tensors,
+)
 from ..training.loop import Learner, fit
-from ..weights.shards import map_file
 from ..weights.store import Store
 
 # %% ../../nbs/runs/07_worker.ipynb #0ab6d891
@@ -71,13 +78,13 @@ def _restore(state: TrainingState, folder: RunFolder) -> None:
         )
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
-# %% ../../nbs/runs/07_worker.ipynb #2546b1c9
+# %% ../../nbs/runs/07_worker.ipynb #96d16f34
 def training_task(job: Job, settings: Settings, folder: RunFolder) -> str:
     """Train on this rank, and say whether the run `finished` or `stopped`."""
     config, store = job.config, ensure_store(job.base.checkpoint, settings.device)
     pulse.beat(phase="load")
     adapter = _adapter_with_tokens(job, store, folder) | {"base_model_name_or_path": job.base.checkpoint.name}
-    values = saved_values(map_file(job.initial_weights)) if job.initial_weights else fresh_values(config.seed)
+    values = saved_values(trained_tensors(job.initial_weights)) if job.initial_weights else fresh_values(config.seed)
     model = assemble(store, adapter, values, settings)
     state, schedule = new_state(trained_parameters(model), config.wd), job.schedule(settings.world_size)
     _restore(state, folder)
@@ -99,6 +106,7 @@ def training_task(job: Job, settings: Settings, folder: RunFolder) -> str:
         for line in fit(Learner(model, config, settings), state, job.corpus, schedule, job.held_out):
             if this_rank() == 0:
                 append_record(folder.metrics, line)
+            trim_heap()
             due = state.step % config.save_steps == 0 if config.save_steps else time.monotonic() > next_save
             stop, due_anywhere = sum_over_ranks([bool(folder.stop_reason()), due])
             if stop:

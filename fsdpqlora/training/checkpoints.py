@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'KEPT', 'TrainingState', 'new_state', 'saved_steps', 'save_checkpoint', 'newest_checkpoint',
-           'load_checkpoint', 'checkpoint_weights']
+           'load_checkpoint', 'trained_tensors']
 
-# %% ../../nbs/training/01_checkpoints.ipynb #3d385b7d
+# %% ../../nbs/training/01_checkpoints.ipynb #93074cd1
 import json
 import pickle
 import shutil
@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from ..errors import Refused
 from ..folder import read_versioned, write_json
 from ..ranks import from_all_ranks, rank_count, this_rank
+from ..weights.shards import map_file
 from ..weights.writer import digest
 
 # %% ../../nbs/training/01_checkpoints.ipynb #52008c40
@@ -100,7 +101,7 @@ def save_checkpoint(state: TrainingState, folder: Path) -> None:
         for old in set(saved_steps(folder)) - set(earlier[:KEPT]):  # A later one is damaged, or we would be past it
             shutil.rmtree(old)
 
-# %% ../../nbs/training/01_checkpoints.ipynb #49045a13
+# %% ../../nbs/training/01_checkpoints.ipynb #cea21378
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         described = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
@@ -149,8 +150,10 @@ def load_checkpoint(state: TrainingState, path: Path) -> None:
         entry["step"].fill_(state.updates)
 
 
-def checkpoint_weights(path: Path) -> dict[str, Tensor]:
-    """The trained tensors of a checkpoint, whole, in this process alone."""
+def trained_tensors(path: Path) -> dict[str, Tensor]:
+    """The trained tensors of a checkpoint or of an adapter's file, whole, in this process alone."""
+    if path.is_file():
+        return map_file(path)
     entries = _Reader(path).read_metadata().state_dict_metadata
     tensors = {name: torch.empty(entry.size) for name, entry in entries.items() if ":" not in name}
     with _plain_errors():

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['map_file', 'Checkpoint', 'read_json', 'Unreachable', 'is_side_file', 'open_checkpoint', 'match_names']
 
-# %% ../../nbs/weights/00_shards.ipynb #453bb2f7
+# %% ../../nbs/weights/00_shards.ipynb #a9c9435f
 import json
+import mmap
 import pickle
 import re
+import warnings
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,19 +24,37 @@ from tqdm import tqdm
 
 from ..errors import Refused
 from ..ranks import pulse
+from .writer import DTYPES
 
-# %% ../../nbs/weights/00_shards.ipynb #e410c79e
+# %% ../../nbs/weights/00_shards.ipynb #eef4cdc2
+def _map_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    # Read-only: the library's own mapping is writable, and Linux refuses one that is larger than RAM.
+    safe_open(path, "numpy")  # Checks the header against the file
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=torch.uint8)
+        start = file.tell()
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        first, last = (start + offset for offset in entry["data_offsets"])
+        dtype, raw = DTYPES[entry["dtype"]], data[first:last]
+        tensors[name] = (raw.clone() if first % dtype.itemsize else raw).view(dtype).view(entry["shape"])
+    return tensors
+
+
 def map_file(path: Path) -> dict[str, torch.Tensor]:
     """The tensors of a weight file, still on disk."""
     try:
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name) for name in file.offset_keys()}
+            return _map_safetensors(path)
         # Files from before torch 1.6 are not archives and cannot be mapped.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise Refused(f"{path} holds more than tensors, and loading it could run code. Use safetensors.") from None
-    except (SafetensorError, RuntimeError, EOFError, FileNotFoundError) as error:
+    except (SafetensorError, RuntimeError, EOFError, FileNotFoundError, KeyError) as error:
+        if "Cannot allocate memory" in str(error):
+            raise Refused(f"{path} is larger than RAM, so torch cannot map it. Use the model's safetensors.") from None
         raise Refused(f"{path} is damaged or incomplete ({error}). Download or copy it again.") from None
 
 # %% ../../nbs/weights/00_shards.ipynb #028345e6

@@ -6,7 +6,7 @@
 __all__ = ['STORE_FORMAT', 'QUANTIZATION', 'SPARE_ROWS', 'known_store', 'store_path', 'Slot', 'row_pieces', 'Store', 'is_whole',
            'stored_bytes', 'build_store', 'open_model']
 
-# %% ../../nbs/weights/03_store.ipynb #710f1b3e
+# %% ../../nbs/weights/03_store.ipynb #c1a4a681
 import json
 import math
 import shutil
@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ..errors import Refused
@@ -24,7 +26,7 @@ from ..folder import read_versioned, try_lock, write_json, written_aside
 from ..machine import home
 from ..ranks import pulse
 from .linear import GROUP, TILE, group_count, quantize, tiles
-from .shards import Checkpoint, Unreachable, is_side_file, map_file, open_checkpoint
+from .shards import Checkpoint, Unreachable, is_side_file, open_checkpoint
 from .writer import Specs, digest, write_tensors
 
 # %% ../../nbs/weights/03_store.ipynb #57753baf
@@ -103,7 +105,7 @@ def _stored_form(tensor: Tensor, slot: Slot, device: str) -> tuple[Specs, Iterat
     specs: Specs = {"codes": (torch.uint8, (n_rows, GROUP // 2)), "scales": (tensor.dtype, (n_rows,))}
     return specs, _quantized_pieces(tensor.T if slot.transposed else tensor, device)
 
-# %% ../../nbs/weights/03_store.ipynb #a78ac1f8
+# %% ../../nbs/weights/03_store.ipynb #54ad0e01
 class Store:
     """A finished store."""
 
@@ -114,8 +116,8 @@ class Store:
         """`codes` and `scales`, or `values`, mapped."""
         path = _tensor_file(self.path, name)
         try:
-            return map_file(path)
-        except Refused:
+            return load_file(path)  # Unlike `map_file`, this keeps no file open, and a 70B has 700 of them
+        except SafetensorError:
             raise Refused(f"{path} is damaged. Delete that file and start again: it will be rebuilt.") from None
 
 
