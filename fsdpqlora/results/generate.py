@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['block_cards', 'load_for_generation', 'new_tokens', 'stop_tokens', 'text_pieces']
 
-# %% ../../nbs/results/01_generate.ipynb #55164ee9
+# %% ../../nbs/results/01_generate.ipynb #f7baaca1
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -63,7 +64,7 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
     place_group(model, "", values, first, skip=frozenset(m for block in blocks.values() for m in block.modules()))
     return model
 
-# %% ../../nbs/results/01_generate.ipynb #674ed516
+# %% ../../nbs/results/01_generate.ipynb #d2a188d2
 def _processors(sampling: Sampling) -> LogitsProcessorList:
     found = [RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)]
     if sampling.temperature:
@@ -82,10 +83,15 @@ def new_tokens(
     ids = unseen = torch.tensor([prompt], device=settings.device)
     generator, cache = torch.Generator(settings.device), None
     generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
+    # transformers is renaming this argument
+    cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for _ in range(sampling.max_new_tokens):
         with torch.autocast(settings.device, dtype, enabled=dtype != torch.float32):
-            output = model(input_ids=unseen, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        scores, cache = processors(ids, output.logits[:, -1].float()), getattr(output, "past_key_values", None)
+            output = model(input_ids=unseen, use_cache=True, logits_to_keep=1, **{cache_name: cache})
+        scores, cache = (
+            processors(ids, output.logits[:, -1].float()),
+            output.get("cache", output.get("past_key_values")),
+        )
         token = (
             scores.softmax(-1).multinomial(1, generator=generator) if sampling.temperature else scores.argmax(-1, True)
         )

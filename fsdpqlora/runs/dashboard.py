@@ -78,7 +78,7 @@ def status_line(history: History) -> str:
         parts += [f"GPU {gib(gpu)}"] if (gpu := max(rank["gpu"] for rank in sample["ranks"])) else []
     return " | ".join(parts)
 
-# %% ../../nbs/runs/04_dashboard.ipynb #d0121bd9
+# %% ../../nbs/runs/04_dashboard.ipynb #25cbcb0a
 def _plot_memory(axes: Any, samples: list[dict], key: str, limit: float, forecast: float | None) -> None:
     minutes = [(sample["time"] - samples[0]["time"]) / 60 for sample in samples]
     for rank in range(len(samples[-1]["ranks"])):
@@ -90,13 +90,13 @@ def _plot_memory(axes: Any, samples: list[dict], key: str, limit: float, forecas
         axes.axhline(forecast, color="gray", linestyle=":", label="forecast")
     axes.axhline(limit, color="red", linestyle="--", label="limit")
     phases = [sample["phase"] for sample in samples]
-    for phase, height in (("quantize", 0.4), ("load", 0.5), ("train", 0.6)):
+    for phase, height in (("quantize", 0.6), ("load", 0.5), ("train", 0.4)):
         if phase in phases:
             start = minutes[phases.index(phase)]
             axes.axvline(start, color="0.8", linewidth=0.8)
             axes.text(start, height, f" {phase}", fontsize=8, color="0.4", transform=axes.get_xaxis_transform())
-    axes.set(xlabel="minutes", ylim=(0, None))
-    axes.legend(fontsize=7, loc="upper right", ncols=2)
+    axes.set(xlabel="minutes", ylim=(0, 1.4 * max(limit, forecast or 0)))  # Room for the legend
+    axes.legend(fontsize=7, loc="upper center", ncols=3, frameon=False, columnspacing=1)
 
 
 def draw(history: History) -> bytes:
@@ -123,6 +123,7 @@ def draw(history: History) -> bytes:
     for name, values in (series | {"speed": [line["tokens"] / line["seconds"] for line in steps]}).items():
         panels[name].plot(numbers, values, marker="." if len(steps) < 30 else None, label="training")
         panels[name].set(xlabel="step", xlim=(0, plan.get("steps")), ylim=(None if name == "loss" else 0, None))
+    panels["lr"].ticklabel_format(axis="y", scilimits=(0, 0))
     if validations := history.validations.records():
         panels["loss"].plot(*zip(*(line.values() for line in validations), strict=True), "o-", label="validation")
         panels["loss"].legend(fontsize=8, loc="upper right")

@@ -59,7 +59,7 @@ def new_state(parameters: dict[str, nn.Parameter], weight_decay: float = 0.0) ->
         optimizer.state[parameter] = moments | {"step": torch.zeros((), device=parameter.device)}
     return TrainingState(parameters, optimizer)
 
-# %% ../../nbs/training/01_checkpoints.ipynb #06165680
+# %% ../../nbs/training/01_checkpoints.ipynb #aedb1bb8
 CHECKPOINT_FORMAT = 1
 KEPT = 2
 
@@ -88,7 +88,8 @@ def save_checkpoint(state: TrainingState, folder: Path) -> None:
         shutil.rmtree(aside, ignore_errors=True)
     from_all_ranks(None)
     with _plain_errors():
-        dcp.save(state.tensors(), checkpoint_id=aside, no_dist=rank_count() == 1)
+        writer = dcp.FileSystemWriter(aside, per_thread_copy_ahead=0)  # Copying ahead would pin host memory for good
+        dcp.save(state.tensors(), storage_writer=writer, no_dist=rank_count() == 1)
     mine = sorted(aside.iterdir())[this_rank() :: rank_count()]
     shares = from_all_ranks({file.name: digest(file) for file in mine})
     if this_rank() == 0:
