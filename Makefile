@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# --save also stores each notebook's outputs
+TEST_FLAGS ?=
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 README = jupyter nbconvert --log-level ERROR --to markdown --stdout \
 	--RegexRemovePreprocessor.patterns '\#\| hide' nbs/index.ipynb
@@ -10,7 +12,7 @@ demo: $(VENV)/installed
 	fsdpqlora demo
 
 test: check-export
-	nbdev_test --n-workers 2 --timing
+	nbdev_test --n-workers 2 --timing $(TEST_FLAGS)
 
 lint: $(VENV)/installed
 	ruff check .
