@@ -324,6 +324,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fsdpqlora/planning/forecast.py'),
                                              'fsdpqlora.planning.forecast._activations': ( 'planning/forecast.html#_activations',
                                                                                            'fsdpqlora/planning/forecast.py'),
+                                             'fsdpqlora.planning.forecast._allocator_slack': ( 'planning/forecast.html#_allocator_slack',
+                                                                                               'fsdpqlora/planning/forecast.py'),
                                              'fsdpqlora.planning.forecast._block_inputs': ( 'planning/forecast.html#_block_inputs',
                                                                                             'fsdpqlora/planning/forecast.py'),
                                              'fsdpqlora.planning.forecast._buffers': ( 'planning/forecast.html#_buffers',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Causes', 'kept_bytes', 'rank_memory', 'Forecast', 'store_bytes', 'forecast', 'step_seconds']
 
-# %% ../../nbs/planning/01_forecast.ipynb #e410208b
+# %% ../../nbs/planning/01_forecast.ipynb #9dc30cbc
 import math
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ import torch
 
 from ..config import Settings
 from ..errors import GIB
-from ..machine import CUDA_CONTEXT, Gpu
+from ..machine import CUDA_CONTEXT, HEAP_LIMIT, Gpu
 from .workload import Workload
 from ..ranks import compute_dtype
 from ..training.checkpoints import KEPT
@@ -79,10 +79,9 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "buffers": _buffers(work, settings),
     }
 
-# %% ../../nbs/planning/01_forecast.ipynb #b3cae60e
+# %% ../../nbs/planning/01_forecast.ipynb #f84faf2b
 _FRONT = (0.95 if torch.version.cuda else 0.65) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
 _RANK = {"cpu": 0.23 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
-_ALLOCATOR_SLACK = {"cpu": 0.15, "cuda": 0.05}
 _NCCL = GIB // 2
 
 
@@ -116,10 +115,19 @@ def _pinned(work: Workload, settings: Settings) -> float:
     return sizes_in_use * settings.recomputed_blocks * 2 ** math.ceil(math.log2(_block_inputs(work, settings)))
 
 
+def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
+    if settings.device == "cuda":
+        return 0.05 * sum(rank.values())
+    # Activations small enough for the heap have freed temporaries between them, and those holes stay held
+    per_feature = settings.tokens_per_pass * compute_dtype(settings.precision).itemsize
+    on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
+    return 0.1 * sum(rank.values()) + 0.3 * on_heap * rank.get("activations", 0)
+
+
 def forecast(work: Workload, settings: Settings) -> Forecast:
     """The peaks of `work` under `settings`."""
     size, ranks, rank = work.size, settings.world_size, {} if work.streaming else rank_memory(work, settings)
-    slack = _ALLOCATOR_SLACK[settings.device] * sum(rank.values())
+    slack = _allocator_slack(work, settings, rank)
     processes = _FRONT + ranks * _RANK[settings.device]
     disk = {
         "download": work.download_bytes,

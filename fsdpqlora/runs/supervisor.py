@@ -6,7 +6,7 @@
 __all__ = ['Task', 'Orders', 'Attempt', 'failure', 'hang', 'take_sample', 'memory_alarm', 'watch', 'supervise', 'main',
            'start_supervisor']
 
-# %% ../../nbs/runs/05_supervisor.ipynb #3cc274e8
+# %% ../../nbs/runs/05_supervisor.ipynb #81834ba0
 import json
 import os
 import select
@@ -28,13 +28,13 @@ import cloudpickle
 
 from ..errors import GIB
 from ..folder import RunFolder, append_record
-from ..machine import Limit, host_limit, oom_kills
+from ..machine import HEAP_LIMIT, Limit, host_limit, oom_kills
 from .dashboard import save_picture
 from .diagnosis import LESS_MEMORY, Evidence, diagnose, diagnose_hang, verdict
 from .memory import Meter
 from .processes import error_report, is_alive, python_command, send_signal
 
-# %% ../../nbs/runs/05_supervisor.ipynb #014d2691
+# %% ../../nbs/runs/05_supervisor.ipynb #44fc2ffb
 @dataclass(frozen=True)
 class Orders:
     """How to run and watch a task."""
@@ -47,7 +47,7 @@ class Orders:
 
 def _environment(orders: Orders) -> dict[str, str]:
     defaults = {
-        "MALLOC_MMAP_THRESHOLD_": str(6 * 2**20),
+        "MALLOC_MMAP_THRESHOLD_": str(HEAP_LIMIT),
         "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20),
         "THP_MEM_ALLOC_ENABLE": "1",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
