@@ -78,7 +78,7 @@ def rewrite_records(path: Path, records: Iterator[dict[str, Any]]) -> None:
     with written_aside(path) as aside, aside.open("w") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
 
-# %% ../nbs/03_folder.ipynb #bff93303
+# %% ../nbs/03_folder.ipynb #3c862fe8
 RUN_FORMAT = 1
 
 
@@ -115,12 +115,14 @@ class RunFolder:
             return not try_lock(file, fcntl.LOCK_SH)
 
     def read(self) -> dict[str, Any]:
-        """`run.json`, with the state `dead` if it says `running` and nothing is."""
+        """`run.json`. The lock decides whether the state is `running`, so a run that has ended can be resumed."""
         if not self.record.exists():
             raise Refused(f"{self.path} is not a run folder: it has no run.json. Give the run's --output_dir.")
         live = self.is_live()  # Asked first: the supervisor writes its verdict and only then lets go
         record = read_versioned(self.record, RUN_FORMAT)
-        if record["state"] == "running" and not live:
+        if live:
+            return record | {"state": "running", "diagnosis": None}
+        if record["state"] == "running":
             message = "The supervisor was killed, or the machine went down. `fsdpqlora resume` continues the run."
             record |= {"state": "dead", "diagnosis": {"cause": "supervisor_died", "message": message}}
         return record

@@ -78,7 +78,7 @@ def _restore(state: TrainingState, folder: RunFolder) -> None:
         )
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
-# %% ../../nbs/runs/07_worker.ipynb #96d16f34
+# %% ../../nbs/runs/07_worker.ipynb #ada67320
 def training_task(job: Job, settings: Settings, folder: RunFolder) -> str:
     """Train on this rank, and say whether the run `finished` or `stopped`."""
     config, store = job.config, ensure_store(job.base.checkpoint, settings.device)
@@ -115,6 +115,7 @@ def training_task(job: Job, settings: Settings, folder: RunFolder) -> str:
                 save()
     except RunFailed:  # Raised on every rank, before the bad step changed anything
         save()
+        pulse.beat(phase="train")
         raise
     save()
     save_adapter(state.parameters, adapter, folder.path)
