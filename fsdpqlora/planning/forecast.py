@@ -79,9 +79,9 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "buffers": _buffers(work, settings),
     }
 
-# %% ../../nbs/planning/01_forecast.ipynb #f84faf2b
-_FRONT = (0.95 if torch.version.cuda else 0.65) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
-_RANK = {"cpu": 0.23 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
+# %% ../../nbs/planning/01_forecast.ipynb #9184323c
+_FRONT = (0.99 if torch.version.cuda else 0.69) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
+_RANK = {"cpu": 0.19 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
 _NCCL = GIB // 2
 
 
