@@ -79,7 +79,7 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "buffers": _buffers(work, settings),
     }
 
-# %% ../../nbs/planning/01_forecast.ipynb #9184323c
+# %% ../../nbs/planning/01_forecast.ipynb #1d5b345e
 _FRONT = (0.99 if torch.version.cuda else 0.69) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
 _RANK = {"cpu": 0.19 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
 _NCCL = GIB // 2
@@ -121,7 +121,8 @@ def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
     # Activations small enough for the heap have freed temporaries between them, and those holes stay held
     per_feature = settings.tokens_per_pass * compute_dtype(settings.precision).itemsize
     on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
-    return 0.1 * sum(rank.values()) + 0.3 * on_heap * rank.get("activations", 0)
+    mapped = rank.get("buffers", 0)  # Large enough to be mapped, so they leave none
+    return 0.1 * (sum(rank.values()) - mapped) + 0.3 * on_heap * rank.get("activations", 0)
 
 
 def forecast(work: Workload, settings: Settings) -> Forecast:
