@@ -1,11 +1,14 @@
 """Random-weight models of real shapes, and a memory meter that shares no code with the supervisor's."""
 
 import json
+import math
 import os
 import platform
 import shutil
 import subprocess
 import time
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +18,8 @@ import torch
 from transformers import AutoConfig
 
 from fsdpqlora.machine import usable_cores
-from fsdpqlora.model.skeleton import ensure_store, skeleton, slots_of
+from fsdpqlora.model.names import ensure_store
+from fsdpqlora.model.skeleton import skeleton, slots_of
 from fsdpqlora.runs.starting import library_versions
 from fsdpqlora.testing import COMMAND, scratch, tiny_tokenizer
 from fsdpqlora.weights.shards import open_checkpoint
@@ -31,26 +35,39 @@ SHAPES = {  # hidden, MLP, heads, key-value heads
 }
 
 
-def random_checkpoint(shape: str, layers: int, vocabulary: int = 32000, device: str = "cpu") -> Path:
-    """A Llama checkpoint in bf16."""
+def config_folder(shape: str, layers: int, vocabulary: int = 32000) -> Path:
+    """The config and tokenizer of a Llama."""
     names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     sizes = dict(zip(names, SHAPES[shape], strict=True)) | {"num_hidden_layers": layers, "vocab_size": vocabulary}
     folder = scratch()
     AutoConfig.for_model("llama", dtype="bfloat16", **sizes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def random_values(shapes: dict[str, tuple[int, ...]]) -> Iterator[torch.Tensor]:
+    """Weights for these tensors, in pieces. They are windows on one pool of random values, which costs no time."""
+    generator = torch.Generator().manual_seed(zlib.crc32(next(iter(shapes)).encode()))
+    pool = (torch.randn(2**23, generator=generator) / 50).bfloat16()
+    for shape in shapes.values():
+        for start in range(0, size := math.prod(shape), 2**22):
+            offset = torch.randint(2**22, (), generator=generator)
+            piece = pool[offset : offset + min(2**22, size - start)]
+            yield piece + 1 if len(shape) == 1 else piece
+
+
+def random_checkpoint(shape: str, layers: int, vocabulary: int = 32000) -> Path:
+    """A Llama checkpoint in bf16."""
+    folder = config_folder(shape, layers, vocabulary)
     shapes = {name: slot.shape for name, slot in slots_of(skeleton(folder)).items()}
-    values = (
-        torch.empty(size, dtype=torch.bfloat16, device=device).uniform_(-0.02, 0.02).add_(len(size) == 1)
-        for size in shapes.values()
-    )
     with (folder / "model.safetensors").open("wb") as file:
-        write_tensors(file, {name: (torch.bfloat16, size) for name, size in shapes.items()}, values)
+        write_tensors(file, {name: (torch.bfloat16, size) for name, size in shapes.items()}, random_values(shapes))
     return folder
 
 
 @cache
 def _one_block_store(shape: str, vocabulary: int, device: str) -> Path:
-    checkpoint = random_checkpoint(shape, 1, vocabulary, device)
+    checkpoint = random_checkpoint(shape, 1, vocabulary)
     store = ensure_store(open_checkpoint(checkpoint), device).path
     shutil.rmtree(checkpoint)
     return store
@@ -78,11 +95,11 @@ def _held(process: psutil.Process) -> int:
     return total * 1024
 
 
-def peak_held_gib(*arguments: object) -> float:
-    """Run `fsdpqlora ARGUMENTS`, and return the peak anonymous and shared memory of all its processes."""
+def peak_held_gib(*arguments: object, command: list[str] = COMMAND) -> float:
+    """Run `fsdpqlora ARGUMENTS`, or another command, and return the peak anonymous and shared memory of all its processes."""
     log, peak = scratch() / "log", 0
     with log.open("w") as file:
-        process = psutil.Popen([*COMMAND, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)
+        process = psutil.Popen([*command, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)
     while process.poll() is None:
         started = time.monotonic()
         with suppress(psutil.NoSuchProcess):

@@ -31,7 +31,7 @@ from fsdpqlora.model.adapters import fresh_values, trained_parameters
 from fsdpqlora.model.assembly import assemble, mapped_model
 from fsdpqlora.model.attention import choose_attention
 from fsdpqlora.model.policy import apply_policy
-from fsdpqlora.model.skeleton import ensure_store
+from fsdpqlora.model.names import ensure_store
 from fsdpqlora.ranks import compute_dtype
 from fsdpqlora.results.tuned import open_tuned
 from fsdpqlora.testing import flags

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Config', 'Refused', 'RunFailed', 'Run', 'plan', 'preview', 'train', 'resume', 'quantize', 'evaluate', 'generate',
-           'merge']
+           'merge', 'launch']
 
-# %% ../nbs/10_package.ipynb #d54f073f
+# %% ../nbs/10_package.ipynb #cefe96b5
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +16,7 @@ _HOMES = {
     "RunFailed": "errors",
     "Run": "runs.run",
     "generate": "runs.serving",
+    "launch": "runs.launch",
     **dict.fromkeys(["plan", "preview", "train", "resume"], "runs.api"),
     **dict.fromkeys(["quantize", "evaluate", "merge"], "runs.errands"),
 }
@@ -30,7 +31,7 @@ def __getattr__(name: str) -> Any:
 def __dir__() -> list[str]:
     return sorted(_HOMES)
 
-# %% ../nbs/10_package.ipynb #c1a12df2
+# %% ../nbs/10_package.ipynb #f4686e71
 _all_ = [
     "Config",
     "Refused",
@@ -44,4 +45,5 @@ _all_ = [
     "evaluate",
     "generate",
     "merge",
+    "launch",
 ]

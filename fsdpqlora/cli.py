@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse', 'run_command', 'main']
 
-# %% ../nbs/13_cli.ipynb #c700e484
+# %% ../nbs/13_cli.ipynb #06380fb4
 import argparse
 import json
 import sys
@@ -13,21 +13,13 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NoReturn
 
-from fsdpqlora.config import (
-    EVALUATE_OPTIONS,
-    GENERATE_OPTIONS,
-    MACHINE_OPTIONS,
-    MERGE_OPTIONS,
-    RESUMABLE,
-    Config,
-    Sampling,
-    describe_options,
-    parse_value,
-    unknown_option,
-)
+from .config import Config
 from .errors import Refused, RunFailed, printable
+from .options import EVALUATE_OPTIONS, GENERATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, RESUMABLE
+from .settings import Sampling
+from .values import describe_options, parse_value, unknown_option
 
-# %% ../nbs/13_cli.ipynb #8a53f3c0
+# %% ../nbs/13_cli.ipynb #00ff8fd8
 @dataclass(frozen=True)
 class _Command:
     summary: str
@@ -41,6 +33,7 @@ _EXTRA = {
     "rows": "Rows to show (default: 3)",
     "prompt": "A prompt; repeat the flag for several",
     "messages": 'A conversation as JSON: [{"role": "user", "content": "..."}]',
+    "image": "For LLaVA: a picture to go with each prompt; repeat the flag for several",
     "compare": "Answer with the base model too",
     "into": "Merge into the `dequantized` weights that training used (the default), or the `original` ones",
     "dtype": "bfloat16, float16 or float32 (default: the base model's)",
@@ -53,12 +46,12 @@ _COMMANDS = {
     "watch": _Command("Follow a run; Ctrl-C leaves it going", ["run"]),
     "stop": _Command("End a run after its current step, with a checkpoint", ["run"]),
     "resume": _Command("Continue or extend a run", ["run"], RESUMABLE),
-    "quantize": _Command("Build a model's 4-bit store ahead, with or without a GPU", ["model"], MACHINE_OPTIONS),
+    "quantize": _Command("Build a model's store ahead, with or without a GPU", ["model"], QUANTIZE_OPTIONS),
     "evaluate": _Command("Loss and perplexity of base and tuned", ["source"], ["dataset", *EVALUATE_OPTIONS, "json"]),
     "generate": _Command(
         "Answer prompts from a run, an adapter or a model",
         ["source"],
-        ["prompt", "messages", "compare", *Sampling.__dataclass_fields__, *GENERATE_OPTIONS],
+        ["prompt", "messages", "image", "compare", *Sampling.__dataclass_fields__, *GENERATE_OPTIONS],
     ),
     "merge": _Command("Write a standard transformers folder", ["source", "target"], ["into", "dtype", *MERGE_OPTIONS]),
     "doctor": _Command("Print what a bug report needs, and test the devices", [], ["device"]),
@@ -82,7 +75,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         for positional in command.positional:
             sub.add_argument(positional.rstrip("?"), nargs="?" if "?" in positional else None)
         for option in (option for option in command.options if option != "map_row"):
-            style: dict[str, Any] = {"action": "append"} if option == "prompt" else {}
+            style: dict[str, Any] = {"action": "append"} if option in ("prompt", "image") else {}
             if option in ("json", "compare", "force", "detach", "overwrite"):
                 style = {"nargs": "?", "const": "true"}
             sub.add_argument(f"--{option}", metavar="X", help=helps[option].replace("%", "%%"), **style)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL', 'HELD_OUT', 'demo_rows', 'demo']
 
-# %% ../nbs/12_demo.ipynb #b6611e67
+# %% ../nbs/12_demo.ipynb #224bbeb8
 from pathlib import Path
 from typing import Any
 

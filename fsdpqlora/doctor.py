@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doctor']
 
-# %% ../nbs/11_doctor.ipynb #1dbcfd3d
+# %% ../nbs/11_doctor.ipynb #9dd5f00d
 import os
 import platform
 from functools import partial
@@ -18,16 +18,17 @@ from .errors import RunFailed, gib
 from .folder import RunFolder
 from .machine import disk_of
 from .planning.job import find_resources
+from .runs.background import run_errand
+from .runs.processes import Orders
 from .runs.starting import library_versions
-from .runs.supervisor import Orders
-from .runs.views import run_errand
-from .weights.linear import QuantizedLinear, quantize
+from .weights.formats import quantize
+from .weights.linear import QuantizedLinear
 
-# %% ../nbs/11_doctor.ipynb #dccf4ba4
+# %% ../nbs/11_doctor.ipynb #8583bc23
 def _try_product(device: str, folder: RunFolder) -> float:
     weight, x = torch.randn(256, 256, device=device), torch.randn(8, 256, device=device)
     exact = x @ weight.T
-    error = ((QuantizedLinear(*quantize(weight), weight.shape)(x) - exact).norm() / exact.norm()).item()
+    error = ((QuantizedLinear(quantize(weight), weight.shape)(x) - exact).norm() / exact.norm()).item()
     if not error < 0.15:  # NF4 itself loses about 9%
         raise RunFailed(f"A 4-bit product is off by {error:.0%}. Reinstall bitsandbytes for this torch and CUDA.")
     return error

@@ -6,7 +6,7 @@
 __all__ = ['ROW_LIMIT', 'Numbered', 'SUFFIXES', 'too_long', 'json_rows', 'column_key', 'table_rows', 'text_rows', 'suffix_of',
            'file_rows']
 
-# %% ../../nbs/data/00_files.ipynb #e731e9b3
+# %% ../../nbs/data/00_files.ipynb #acaa0af6
 import csv
 import gzip
 import json

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Changes', 'other_options', 'other_machine', 'as_flags']
 
-# %% ../../nbs/planning/04_advice.ipynb #0a0b7d66
+# %% ../../nbs/planning/04_advice.ipynb #8dc86332
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,15 +20,18 @@ from .choice import Resources, choose, fits
 from .forecast import forecast
 from .job import Job
 
-# %% ../../nbs/planning/04_advice.ipynb #39705a8d
+# %% ../../nbs/planning/04_advice.ipynb #2dfa68a5
 Changes = dict[str, Any]
 _AUTOMATIC = ["precision", "use_gradient_checkpointing", "use_cpu_offload", "gpu_blocks"]
-_AUTOMATIC += ["use_activation_cpu_offload", "tokens_per_pass"]
+_AUTOMATIC += ["use_activation_cpu_offload", "tokens_per_pass", "no_sync"]
 
 
 def _changed(job: Job, changes: Changes) -> Job:
-    adapter = job.base.adapter and job.base.adapter | {"r": changes.get("lora_rank", job.base.adapter["r"])}
-    return replace(job, config=replace(job.config, **changes), base=replace(job.base, adapter=adapter))
+    recipe = job.base.recipe
+    recipe = replace(
+        recipe, adapter=recipe.adapter and recipe.adapter | {"r": changes.get("lora_rank", recipe.adapter["r"])}
+    )
+    return replace(job, config=replace(job.config, **changes), base=replace(job.base, recipe=recipe))
 
 
 def _fits_at_all(job: Job, resources: Resources) -> bool:
@@ -50,16 +53,17 @@ def _option_changes(job: Job, resources: Resources) -> Iterator[Changes]:
     released = {name: "auto" for name in _AUTOMATIC if getattr(config, name) != "auto"}
     if config.use_cpu_offload is True:
         del released["use_cpu_offload"]
-    yield from ({name: "auto"} for name in released)
+    released |= {"sharding_strategy": "full_shard"} if config.sharding_strategy != "full_shard" else {}
+    yield from ({name: value} for name, value in released.items())
     yield released
     if job.rows_per_step:  # A resumed run keeps its adapter and data
         return
     corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus is not None]
     prompt = max(np.median([corpus[row][1].argmax() for row in range(min(200, len(corpus)))]) for corpus in corpora)
     axes = [
-        [{}] if config.init_adapter else _halvings("lora_rank", config.lora_rank, 4),
+        [{}] if config.init_adapter or not job.base.recipe.adapter else _halvings("lora_rank", config.lora_rank, 4),
         _halvings("context_length", config.context_length, max(32, int(prompt) + 2)),
-        [{}] if resources.gpus else _halvings("world_size", config.world_size, 1),
+        [{}] if resources.gpus or config.num_nodes else _halvings("world_size", config.world_size, 1),
     ]
     for steps in sorted(product(*(range(len(axis)) for axis in axes)), key=sum)[1:]:
         yield released | {
@@ -76,7 +80,7 @@ def other_options(job: Job, resources: Resources) -> list[Changes]:
             found.append(changes)
     return found
 
-# %% ../../nbs/planning/04_advice.ipynb #63944063
+# %% ../../nbs/planning/04_advice.ipynb #fb303326
 def _card_choices(resources: Resources) -> Iterator[str | None]:
     yield None
     if resources.gpus:
@@ -88,16 +92,16 @@ def other_machine(job: Job, resources: Resources) -> list[Changes]:
     """The smallest machine that fits the job as it is, in the words that `plan` takes."""
     for cards in _card_choices(resources):
         gpus = described_gpus(cards) if cards else resources.gpus
-        if cards and job.config.world_size not in (-1, len(gpus)):
+        if cards and job.config.world_size not in (-1, len(gpus) * (job.config.num_nodes or 1)):
             continue
         work = job.workload(replace(resources, gpus=gpus))
         for host in (resources.host.free, *(2**power * GIB for power in range(1, 12))):
             larger = replace(resources, gpus=gpus, host=Limit(host, "--host_gib"), disks={})
             if host >= resources.host.free and _fits_at_all(job, larger):
-                disk = forecast(work, choose(work, job.config, larger)).disk
-                short = any(sum(disk[use] for use in uses) > limit.free for uses, limit in resources.disks.items())
+                need = forecast(work, choose(work, job.config, larger))
+                short = any(need.disk_peak(uses) > limit.free for uses, limit in resources.disks.items())
                 changes = {"gpus": cards, "host_gib": host > resources.host.free and host // GIB}
-                changes["disk_gib"] = short and math.ceil(sum(disk.values()) / GIB)
+                changes["disk_gib"] = short and math.ceil(need.disk_peak() / GIB)
                 return [{name: value for name, value in changes.items() if value}]
     return []
 

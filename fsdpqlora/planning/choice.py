@@ -6,20 +6,21 @@
 __all__ = ['Resources', 'demands', 'fits', 'time_of', 'choose_precision', 'is_large_for_cpu', 'candidates', 'choose', 'leaner',
            'reasons']
 
-# %% ../../nbs/planning/02_choice.ipynb #689612fd
+# %% ../../nbs/planning/02_choice.ipynb #cc8cea26
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 
-from ..config import Config, Settings
+from ..config import Config
 from ..errors import GIB, Refused, gib
 from ..machine import Gpu, Limit
 from .forecast import Causes, Forecast, forecast, step_seconds
 from .workload import Workload
+from ..settings import Settings
 
-# %% ../../nbs/planning/02_choice.ipynb #ce57f75e
+# %% ../../nbs/planning/02_choice.ipynb #2a58df67
 @dataclass(frozen=True)
 class Resources:
     """A machine, real or described."""
@@ -29,6 +30,10 @@ class Resources:
     cores: int = 8
     cpu_bf16: bool = False
     disks: dict[tuple[str, ...], Limit] = field(default_factory=dict)  # By which of download, store and run share it
+
+    def ranks(self, config: Config) -> int:
+        """The ranks on all machines, each of which is like this one."""
+        return len(self.gpus) * (config.num_nodes or 1) or max(config.num_nodes or 1, config.world_size)
 
     @property
     def card(self) -> Limit:
@@ -42,7 +47,7 @@ def demands(need: Forecast, resources: Resources) -> list[tuple[str, float, Limi
     """Each resource's name, the need and the limit."""
     found = [("Each GPU", need.device_peak, resources.card)] if resources.gpus else []
     found.append(("Host RAM", need.host_peak, resources.host))
-    return found + [("Disk", sum(need.disk[use] for use in uses), limit) for uses, limit in resources.disks.items()]
+    return found + [("Disk", need.disk_peak(uses), limit) for uses, limit in resources.disks.items()]
 
 
 def fits(work: Workload, settings: Settings, resources: Resources) -> bool:
@@ -56,19 +61,20 @@ def time_of(work: Workload, settings: Settings, resources: Resources) -> Causes:
     uncached = min(need.mapped, max(0, need.host_peak + need.mapped - resources.host.free))
     return step_seconds(work, settings, next(iter(resources.gpus), None), resources.cores, uncached)
 
-# %% ../../nbs/planning/02_choice.ipynb #ace86033
+# %% ../../nbs/planning/02_choice.ipynb #f04fbf09
 def choose_precision(config: Config, resources: Resources) -> str:
     """The fastest precision that the device really has."""
     bf16 = all(gpu.bf16 for gpu in resources.gpus) if resources.gpus else resources.cpu_bf16
-    if config.precision == "bf16" and resources.gpus and not bf16:
+    asked = "bf16" if config.precision.startswith("bf16") else config.precision
+    if asked == "bf16" and resources.gpus and not bf16:
         raise Refused(f"A {resources.gpus[0].name} has no bf16. Use --precision fp16_autocast, or auto.")
     automatic = "bf16" if bf16 else "fp16_autocast" if resources.gpus else "fp32"
-    return automatic if config.precision == "auto" else config.precision
+    return automatic if asked == "auto" else asked
 
 
 def is_large_for_cpu(work: Workload, resources: Resources) -> bool:
     """Whether `auto` recomputes every block to leave the RAM to the store."""
-    return not resources.gpus and work.size.blocks * work.size.block_bytes > GIB
+    return not resources.gpus and sum(work.size.frozen_bytes) + sum(work.size.trained_weights) * 4 > GIB
 
 
 def _pass_sizes(work: Workload, config: Config) -> list[int]:
@@ -101,12 +107,14 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
     moves = [False, True][: 1 + bool(resources.gpus)]
     moves = moves if config.use_activation_cpu_offload == "auto" else [config.use_activation_cpu_offload]
     device, precision = "cuda" if resources.gpus else "cpu", choose_precision(config, resources)
-    for tokens, n_recomputed, move in product(_pass_sizes(work, config), recomputed, moves):
-        if move and not n_recomputed:
+    ranks, shared = resources.ranks(config), {"strategy": config.sharding_strategy, "nodes": config.num_nodes or 1}
+    for tokens, n_recomputed, move, no_sync in product(_pass_sizes(work, config), recomputed, moves, (False, True)):
+        pays = ranks > 1 and work.training and (work.passes > 1 or tokens < work.pass_tokens)
+        if move and not n_recomputed and (len(moves) > 1 or len(recomputed) > 1):
             continue
-        base = Settings(
-            device, len(resources.gpus) or max(1, config.world_size), precision, tokens, n_recomputed, 0, move
-        )
+        if no_sync != config.no_sync if config.no_sync != "auto" else no_sync and not pays:
+            continue
+        base = Settings(device, ranks, precision, tokens, n_recomputed, 0, move, no_sync=no_sync, **shared)  # type: ignore[arg-type]
 
         def fits_card(offloaded: int, base: Settings = base) -> bool:
             return forecast(work, replace(base, offloaded_blocks=offloaded)).device_peak <= resources.card.free
@@ -114,7 +122,7 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
         index = bisect_left(counts, True, hi=len(counts) - 1, key=fits_card)
         yield replace(base, offloaded_blocks=counts[index])
 
-# %% ../../nbs/planning/02_choice.ipynb #fdde69a8
+# %% ../../nbs/planning/02_choice.ipynb #7f24fbb3
 def _pressure(work: Workload, settings: Settings, resources: Resources) -> list[float]:
     memory = [entry for entry in demands(forecast(work, settings), resources) if entry[0] != "Disk"]
     return sorted((need / max(1, limit.free) for _, need, limit in memory), reverse=True)
@@ -152,8 +160,14 @@ def reasons(work: Workload, config: Config, resources: Resources, settings: Sett
         "use_gradient_checkpointing": f"{settings.recomputed_blocks} of {blocks} blocks recomputed: {recompute}",
         "tokens_per_pass": f"{settings.tokens_per_pass:,}: {'a whole batch fits' if whole else 'cut to save memory'}",
     }
+    if settings.world_size > 1 and (work.passes > 1 or not whole):
+        found["no_sync"] = (
+            "true: gradients are reduced once a step"
+            if settings.no_sync
+            else "false: unsharded gradients would cost more"
+        )
     if resources.gpus:
-        rest = "the rest are read from the store" if settings.offloaded_blocks else "they all fit"
+        rest = "the rest stay on the host" if settings.offloaded_blocks else "they all fit"
         found["gpu_blocks"] = f"{blocks - settings.offloaded_blocks} of {blocks} stay on the GPU: {rest}"
         found["use_activation_cpu_offload"] = (
             "true: the card needs the room" if settings.offload_activations else "false: it would gain nothing"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['memory_table', 'chart', 'shortfalls', 'Plan', 'make_plan']
 
-# %% ../../nbs/planning/05_plan.ipynb #1f5b997b
+# %% ../../nbs/planning/05_plan.ipynb #ab4095c6
 import base64
 import html
 import io
@@ -14,17 +14,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..config import Settings
 from ..data.audit import audit_text
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
+from ..options import needless
 from .advice import Changes, as_flags, other_machine, other_options
 from .choice import Resources, choose, demands, reasons, time_of
 from .forecast import Forecast, forecast
 from .job import Job
 from .workload import Workload
+from ..settings import Settings
 
-# %% ../../nbs/planning/05_plan.ipynb #6f7ee92b
+# %% ../../nbs/planning/05_plan.ipynb #133b0360
 def _columns(need: Forecast) -> dict[str, dict[str, float]]:
     columns = {f"GPU {phase}": causes for phase, causes in need.device.items()}
     return columns | {f"host {phase}": causes for phase, causes in need.host.items()}
@@ -48,7 +49,9 @@ def chart(need: Forecast, resources: Resources) -> bytes:
 
     bars = [("Each GPU", peak(need.device), resources.card.free)] if resources.gpus else []
     bars.append(("Host RAM", peak(need.host) | {"store cache (optional)": need.mapped}, resources.host.free))
-    bars += [("Disk", {use: need.disk[use] for use in uses}, limit.free) for uses, limit in resources.disks.items()]
+    for uses, limit in resources.disks.items():
+        gone = min(("download", "run"), key=need.disk.__getitem__) if {"download", "run"} <= set(uses) else None
+        bars.append(("Disk", {use: need.disk[use] for use in uses if use != gone}, limit.free))
     figure = Figure(figsize=(8, 1.15 * len(bars)), dpi=80, layout="constrained")
     colours: dict[str, str] = {"store cache (optional)": "0.88"}
     for axes, (name, causes, limit) in zip(figure.subplots(len(bars), squeeze=False)[:, 0], bars, strict=True):
@@ -74,7 +77,7 @@ def shortfalls(need: Forecast, resources: Resources) -> list[str]:
         if size > limit.free
     ]
 
-# %% ../../nbs/planning/05_plan.ipynb #d186361e
+# %% ../../nbs/planning/05_plan.ipynb #539975a9
 @dataclass(repr=False)
 class Plan:
     """What a job will need on a machine."""
@@ -115,7 +118,7 @@ class Plan:
             found.append(f"The store's disk will set the pace: {cached} of RAM would keep the store cached.")
         if len(self.resources.gpus) > 1 and not self.job.config.gpus and disk_of(Path("/dev/shm"))[1] < GIB // 4:
             found.append("/dev/shm has under 0.25 GiB free, and NCCL may need more. In Docker, pass --shm-size 1g.")
-        return found
+        return found + needless(self.job.config)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as `--json` prints it and `run.json` keeps it."""
@@ -129,7 +132,7 @@ class Plan:
             "host_gib": need.host_peak,
             "host_cached_gib": need.host_peak + need.mapped,
             "device_gib": need.device_peak,
-            "disk_gib": sum(need.disk.values()),
+            "disk_gib": need.disk_peak(),
             "host_limit_gib": resources.host.free,
             "device_limit_gib": min((gpu.memory for gpu in resources.gpus), default=0),
             "breakdown_gib": {"device": need.device, "host": need.host, "disk": need.disk},
@@ -158,7 +161,9 @@ class Plan:
                 audit_text(job.held_out, "Validation") if own_file else f"Validation: {len(job.held_out):,} rows."
             )
         where = f"{ranks} x {self.resources.gpus[0].name if self.resources.gpus else 'CPU rank'}"
-        lines += ["", f"Plan: {job.config.model_name} on {where}, {self.work.trained:,} trained parameters"]
+        where += f" in {self.settings.nodes} nodes (RAM and disk are for each)" * (self.settings.nodes > 1)
+        what = f"{job.config.train_type} of {job.config.model_name}"
+        lines += ["", f"Plan: {what} on {where}, {self.work.trained:,} trained parameters"]
         lines += [*memory_table(self.need), ""]
         lines += [
             f"  {name}: {gib(size)} of {gib(limit.free)} ({limit.source})"

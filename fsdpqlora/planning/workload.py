@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['ModelSize', 'measure_model', 'largest_pass', 'Workload']
 
-# %% ../../nbs/planning/00_workload.ipynb #ce8b4508
+# %% ../../nbs/planning/00_workload.ipynb #a5a49668
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedModel
 
 from ..data.batching import Schedule, deal, pass_tokens
-from ..model.adapters import AdapterConfig, targeted
+from ..model.adapters import targeted
 from ..model.attention import can_pack
-from ..model.skeleton import block_linears, find_blocks, is_tied
-from ..weights.linear import GROUP
+from ..model.recipe import Recipe
+from ..model.skeleton import block_experts, block_linears, find_blocks, slots_of, table_names
+from ..weights.formats import FORMATS
 
-# %% ../../nbs/planning/00_workload.ipynb #f61b6bc5
+# %% ../../nbs/planning/00_workload.ipynb #2cb73b97
 @dataclass(frozen=True)
 class ModelSize:
     """Counts of values, unless a name says bytes."""
@@ -28,13 +31,20 @@ class ModelSize:
     vocabulary: int
     heads: int
     cached: int  # Keys and values, per token and block
-    tied: bool
     packed: bool
     capped: bool  # Attention scores are capped, so they must exist in full
-    block_weights: int  # Quantized, in the largest block
+    block_weights: int  # That a token passes through, in the largest block
+    frozen_bytes: tuple[float, ...]  # Codes and scales, by block
+    trained_weights: tuple[int, ...]  # Trained whole, by block
+    trained_outside: tuple[int, ...]  # Trained whole outside the blocks: the head's group, and the root's
+    frozen_tables: int  # Of the embedding and head, how many are mapped
+    store_bytes: float
+    quantizing_bytes: float  # What a rank holds while it builds the store
+    weights: int  # In the whole model
+    picture: int  # The vision tower's states, per token
     largest_matrix: int
     widest: int  # The most features of any Linear
-    other_weights: int  # Norms, biases and position tables
+    other_weights: int  # Frozen and not quantized: norms, biases, routers, a vision tower
     stored_width: int  # Bytes of a value in the checkpoint
     kept: int  # Per token and block, in the compute type
     kept_float32: int
@@ -43,47 +53,94 @@ class ModelSize:
 
     @property
     def block_bytes(self) -> float:
-        """A block's codes and scales."""
-        return self.block_weights * (0.5 + self.stored_width / GROUP)
+        """The largest block's codes and scales."""
+        return max(self.frozen_bytes)
 
-    @property
-    def unquantized(self) -> int:
-        """The values that the store keeps as they are."""
-        return self.vocabulary * self.hidden * (1 if self.tied else 2) + self.other_weights
+    def after_training(self) -> "ModelSize":
+        """The same model in use, when what was trained whole is mapped like the rest."""
+        sizes = tuple(size + 4 * count for size, count in zip(self.frozen_bytes, self.trained_weights, strict=True))
+        return replace(
+            self, frozen_bytes=sizes, trained_weights=(0,) * self.blocks, trained_outside=(0, 0), frozen_tables=2
+        )
 
 
-def measure_model(model: PreTrainedModel, adapter: AdapterConfig | None, stored_width: int = 2) -> ModelSize:
+def _weight_sizes(model: PreTrainedModel, recipe: Recipe, width: int, skipped: Sequence[str] | None) -> dict[str, Any]:
+    slots, blocks = slots_of(model), {name: index for index, name in enumerate(find_blocks(model))}
+    tables, depth = [f"{name}.weight" for name in table_names(model)], next(iter(blocks)).count(".") + 1
+    frozen, trained, outside, other, stored = [0.0] * len(blocks), [0] * len(blocks), [0, 0], 0, 0.0
+    for name, slot in slots.items():
+        count, block = math.prod(slot.shape), blocks.get(".".join(name.split(".")[:depth]))
+        is_coded = slot.quantized and not any(f".{part}." in f".{name}" for part in skipped or ())
+        size = count * (FORMATS[recipe.format].size(width if skipped is None else 4) if is_coded else width)
+        stored += size
+        if recipe.trains(name):
+            counts, index = (outside, name not in tables[1:]) if block is None else (trained, block)
+            counts[index] += count
+        elif slot.quantized and block is not None:
+            frozen[block] += size
+        elif name not in tables:
+            other += count
+    largest = max(math.prod(slot.shape[-2:]) for slot in slots.values() if slot.quantized)
+    scales = max(math.prod(slot.shape) for slot in slots.values() if slot.quantized) * width / 32
+    return {
+        "frozen_bytes": tuple(frozen),
+        "trained_weights": tuple(trained),
+        "trained_outside": tuple(outside),
+        "frozen_tables": sum(not recipe.trains(name) for name in tables),
+        "other_weights": other,
+        "store_bytes": stored,
+        "largest_matrix": largest,
+        "quantizing_bytes": scales + 2**25 + 28 * largest * (not FORMATS[recipe.format].piecewise),
+        "weights": sum(math.prod(slot.shape) for slot in slots.values()),
+    }
+
+
+def measure_model(
+    model: PreTrainedModel,  # The recipe's skeleton
+    recipe: Recipe,
+    stored_width: int = 2,
+    skipped: Sequence[str] | None = None,  # Of a 4-bit checkpoint: the modules that it left in 16 bits
+) -> ModelSize:
     """The sizes of a skeleton."""
-    blocks, linears, config = find_blocks(model), block_linears(model), model.config
-    adapted = targeted(model, adapter) if adapter else {}
-    shapes = {block: [shape for name, shape in linears.items() if name.startswith(f"{block}.")] for block in blocks}
+    blocks, linears, config = find_blocks(model), block_linears(model), model.config.get_text_config()
+    adapted = targeted(model, recipe.adapter) if recipe.adapter else {}
+    shapes: dict[str, list[tuple[int, int]]] = {block: [] for block in blocks}
+    depth, chosen = next(iter(blocks)).count(".") + 1, getattr(config, "num_experts_per_tok", None) or 1
+    for name, shape in linears.items():
+        shapes[".".join(name.split(".")[:depth])].append(shape)
+    for name, experts in block_experts(model).items():  # To a token, its experts are one wide MLP
+        _, n_out, n_in = experts.down_proj.shape
+        shapes[".".join(name.split(".")[:depth])] += [(2 * chosen * n_in, n_out), (n_out, chosen * n_in)]
     largest = max(blocks, key=lambda block: sum(map(math.prod, shapes[block])))
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     heads = getattr(config, "num_attention_heads", 1)
     attention = heads * (getattr(config, "head_dim", None) or hidden // heads)
     mlp = max(n_in for _, n_in in shapes[largest])
     # GPT-2's GELU is written out in Python, and keeps its intermediate values
-    per_mlp = 6 if "NewGELU" in str(blocks[largest]) else 4
+    kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in str(blocks[largest]) else 4) * mlp
+    kept += 3 * chosen * hidden * bool(block_experts(model))  # Each expert's input and output
+    kept += (
+        2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (recipe.adapter or {}).get("use_dora", False)
+    )
     norms = [p.numel() for name, p in blocks[largest].named_parameters() if p.ndim == 1 and name.endswith("weight")]
-    tables = vocabulary * hidden * (1 if is_tied(model) else 2)
+    tower = getattr(model.config, "vision_config", None)
     return ModelSize(
         blocks=len(blocks),
         hidden=hidden,
         vocabulary=vocabulary,
         heads=heads,
         cached=2 * attention * (getattr(config, "num_key_value_heads", None) or heads) // heads,
-        tied=is_tied(model),
         packed=can_pack(model),
         capped=bool(getattr(config, "attn_logit_softcapping", None)),
         block_weights=sum(map(math.prod, shapes[largest])),
-        largest_matrix=max(map(math.prod, linears.values())),
-        widest=max(map(max, linears.values())),
-        other_weights=sum(p.numel() for p in model.parameters()) - sum(map(math.prod, linears.values())) - tables,
+        widest=max(map(max, shapes[largest])),
         stored_width=stored_width,
-        kept=2 * hidden + 5 * attention + per_mlp * mlp,
+        kept=kept + 2 * hidden * bool(recipe.whole and not recipe.adapter),  # A trained norm keeps its output too
         kept_float32=sum(max(size, attention * (size < hidden)) for size in norms),
         adapter_features=sum(map(sum, adapted.values())),
         adapter_inputs=sum(n_in for _, n_in in adapted.values()) // len(blocks),
+        picture=(tower.num_hidden_layers + 12) * tower.hidden_size if tower else 0,
+        **_weight_sizes(model, recipe, stored_width, skipped),
     )
 
 # %% ../../nbs/planning/00_workload.ipynb #be114d46
@@ -96,7 +153,7 @@ def largest_pass(lengths: np.ndarray, schedule: Schedule, world_size: int, passe
         largest = max(largest, *(pass_tokens([rows[i] for i in chosen], packed) for rank in dealt for chosen in rank))
     return largest
 
-# %% ../../nbs/planning/00_workload.ipynb #d4563bd2
+# %% ../../nbs/planning/00_workload.ipynb #860548f6
 @dataclass(frozen=True)
 class Workload:
     """A job, as the forecast sees it."""
@@ -115,8 +172,16 @@ class Workload:
     download_bytes: float = 0  # Still to fetch
     store_bytes_to_build: float = 0
     data_bytes: float = 0
+    moments: int = 2  # That the optimizer keeps of each parameter
+    writes_model: bool = False  # The result is a whole model, not an adapter
+    logger_bytes: float = 0
+
+    @property
+    def adapter(self) -> int:
+        """The adapter's parameters."""
+        return self.lora_rank * self.size.adapter_features
 
     @property
     def trained(self) -> int:
-        """The adapter's parameters."""
-        return self.lora_rank * self.size.adapter_features
+        """All trained parameters."""
+        return self.adapter + sum(self.size.trained_weights) + sum(self.size.trained_outside)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['block_cards', 'load_for_generation', 'new_tokens', 'stop_tokens', 'text_pieces']
 
-# %% ../../nbs/results/01_generate.ipynb #f7baaca1
+# %% ../../nbs/results/01_generate.ipynb #81545cab
 import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers import (
     LogitsProcessorList,
@@ -23,16 +23,17 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..config import Sampling, Settings
 from ..data.masks import ChatFormat
 from ..model.assembly import mapped_model
 from ..model.attention import choose_attention
+from ..model.passes import follow_blocks
 from ..model.policy import place_group
-from ..model.skeleton import ensure_store, find_blocks
+from ..model.skeleton import find_blocks
 from ..ranks import compute_dtype, pulse
 from .tuned import Tuned
+from ..settings import Sampling, Settings
 
-# %% ../../nbs/results/01_generate.ipynb #615cad03
+# %% ../../nbs/results/01_generate.ipynb #c4031c33
 def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
     """Each block's card, given how many each has room for. `None` is a block that stays in the store."""
     resident = [card for card, count in enumerate(room) for _ in range(count)][:n_blocks]
@@ -40,7 +41,6 @@ def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
 
 
 def _move_inputs(device: torch.device, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-    pulse.beat()
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
 
 
@@ -50,21 +50,22 @@ def _move_output(device: torch.device, module: nn.Module, args: tuple, output: A
 
 def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> PreTrainedModel:
     """The whole model in this process. `room` has an entry for each GPU."""
-    store, values = ensure_store(tuned.base.checkpoint, settings.device), tuned.values()
+    store, values, placed = tuned.base.store(settings.device), tuned.values(), set[nn.Module]()
     pulse.beat(phase="load")
-    model = mapped_model(store, tuned.base.adapter, settings)
+    model = mapped_model(store, tuned.base.recipe, settings, values)
     choose_attention(model, packed=False)
     blocks, first = find_blocks(model), torch.device("cuda", 0) if room else torch.device("cpu")
     for (name, block), card in zip(blocks.items(), block_cards(len(blocks), room), strict=True):
         device = torch.device("cuda", card) if card else first
-        place_group(block, name, values, device, offload=card is None)
+        place_group(block, name, values, device, placed, offload=card is None)
         block.register_forward_pre_hook(partial(_move_inputs, device), with_kwargs=True)
         pulse.beat()
     block.register_forward_hook(partial(_move_output, first))
-    place_group(model, "", values, first, skip=frozenset(m for block in blocks.values() for m in block.modules()))
+    place_group(model, "", values, first, placed)
+    follow_blocks(list(blocks.values()))
     return model
 
-# %% ../../nbs/results/01_generate.ipynb #d2a188d2
+# %% ../../nbs/results/01_generate.ipynb #f89bcd9a
 def _processors(sampling: Sampling) -> LogitsProcessorList:
     found = [RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)]
     if sampling.temperature:
@@ -74,9 +75,14 @@ def _processors(sampling: Sampling) -> LogitsProcessorList:
     return LogitsProcessorList(found)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def new_tokens(
-    model: PreTrainedModel, prompt: list[int], stops: set[int], sampling: Sampling, settings: Settings
+    model: PreTrainedModel,
+    prompt: list[int],
+    stops: set[int],
+    sampling: Sampling,
+    settings: Settings,
+    pixels: Tensor | None = None,
 ) -> Iterator[int]:
     """The reply's tokens, without its stop token."""
     dtype, processors = compute_dtype(settings.precision), _processors(sampling)
@@ -86,8 +92,9 @@ def new_tokens(
     # transformers is renaming this argument
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     for _ in range(sampling.max_new_tokens):
+        pictures = {"pixel_values": pixels.to(settings.device)} if pixels is not None and cache is None else {}
         with torch.autocast(settings.device, dtype, enabled=dtype != torch.float32):
-            output = model(input_ids=unseen, use_cache=True, logits_to_keep=1, **{cache_name: cache})
+            output = model(input_ids=unseen, use_cache=True, logits_to_keep=1, **{cache_name: cache}, **pictures)
         scores, cache = (
             processors(ids, output.logits[:, -1].float()),
             output.get("cache", output.get("past_key_values")),

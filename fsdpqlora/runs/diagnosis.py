@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LESS_MEMORY', 'Evidence', 'verdict', 'diagnose', 'diagnose_hang']
 
-# %% ../../nbs/runs/01_diagnosis.ipynb #cd4cd910
+# %% ../../nbs/runs/01_diagnosis.ipynb #12ad65b0
 import re
 import signal
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import gib, printable
 from ..machine import disk_of
 
-# %% ../../nbs/runs/01_diagnosis.ipynb #72453c29
+# %% ../../nbs/runs/01_diagnosis.ipynb #98c8507c
 @dataclass
 class Evidence:
     """What the supervisor knows of the first failure."""
@@ -27,6 +27,7 @@ class Evidence:
     exit_code: int | None = None  # Negative for a signal
     oom_kills: int = 0  # By the kernel, in the last moments
     stack: str = ""
+    first_rank: int = 0  # Of this machine; `rank` counts from it
 
 
 def _readings(evidence: Evidence) -> str:
@@ -42,11 +43,12 @@ def _readings(evidence: Evidence) -> str:
 def verdict(evidence: Evidence, cause: str, what: str, remedy: str, detail: str = "") -> dict[str, Any]:
     """The `diagnosis` for `run.json`."""
     phase, step = evidence.status.get("phase", "start"), evidence.status.get("step")
-    who = "The run" if evidence.rank is None else f"Rank {evidence.rank}"
+    rank = None if evidence.rank is None else evidence.first_rank + evidence.rank
+    who = "The run" if rank is None else f"Rank {rank}"
     headline = f"{who} {what} (phase: {phase}" + (f", step {step})." if step else ").")
     message = "\n".join(filter(None, [headline, _readings(evidence), detail.rstrip(), remedy]))
     message = re.sub(r"hf_[A-Za-z0-9]{20,}", "hf_***", printable(message))
-    return {"cause": cause, "rank": evidence.rank, "phase": phase, "step": step, "message": message}
+    return {"cause": cause, "rank": rank, "phase": phase, "step": step, "message": message}
 
 # %% ../../nbs/runs/01_diagnosis.ipynb #e6ea14a0
 LESS_MEMORY = (
@@ -107,7 +109,7 @@ def diagnose(evidence: Evidence) -> dict[str, Any]:
     """The verdict on a failure."""
     return _of_error(evidence, evidence.error) if evidence.error else _of_death(evidence)
 
-# %% ../../nbs/runs/01_diagnosis.ipynb #2d861807
+# %% ../../nbs/runs/01_diagnosis.ipynb #4e9c6973
 def diagnose_hang(evidence: Evidence, stacks: list[str], seconds: float) -> dict[str, Any]:
     """The verdict on ranks that all fell silent."""
     tops = [re.findall(r'File "(.*)"', stack.partition("Current thread")[2] or stack)[:1] for stack in stacks]
@@ -117,5 +119,9 @@ def diagnose_hang(evidence: Evidence, stacks: list[str], seconds: float) -> dict
     remedy = f"If a block can really take this long, raise --hang_seconds. {_RESUME}"
     if evidence.status.get("phase") == "connect":
         remedy = "The ranks' first collective never finished. On GPUs, set NCCL_P2P_DISABLE=1 and start again."
-    detail = "\n".join(f"Rank {rank}:\n{stack or '  (did not answer)'}" for rank, stack in enumerate(stacks))
+    if evidence.status.get("phase") == "meet":
+        remedy = "Not every node has arrived. Look at each one's output, and check --master_addr and --master_port."
+    detail = "\n".join(
+        f"Rank {rank}:\n{stack or '  (did not answer)'}" for rank, stack in enumerate(stacks, evidence.first_rank)
+    )
     return verdict(evidence, "hang", f"made no progress for {seconds:.0f} s", remedy, detail)

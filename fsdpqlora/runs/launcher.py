@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_collective', 'rank_main', 'main']
 
-# %% ../../nbs/runs/03_launcher.ipynb #792b0065
+# %% ../../nbs/runs/03_launcher.ipynb #971aa629
 import faulthandler
 import gc
 import importlib
@@ -26,9 +26,9 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ..folder import RunFolder
 from ..machine import usable_cores
-from ..ranks import join_ranks, pulse, rank_count
-from .processes import die_with_parent, error_report
-from ..weights.linear import load_bitsandbytes
+from ..ranks import from_all_ranks, join_ranks, pulse, rank_count
+from .processes import Orders, die_with_parent, error_report
+from ..weights.formats import load_bitsandbytes
 
 # %% ../../nbs/runs/03_launcher.ipynb #2d9e7b6b
 def check_collective(device: str) -> None:
@@ -38,7 +38,7 @@ def check_collective(device: str) -> None:
     if not (ones == rank_count()).all():
         raise RuntimeError("A test collective gave a wrong sum. On GPUs, set NCCL_P2P_DISABLE=1 and start again.")
 
-# %% ../../nbs/runs/03_launcher.ipynb #d20a5b10
+# %% ../../nbs/runs/03_launcher.ipynb #4aca263e
 def _report(channel: int, **message: Any) -> None:
     os.write(channel, json.dumps(message).encode())
 
@@ -58,19 +58,32 @@ def _settle_in(folder: RunFolder, rank: int, world_size: int) -> None:
     pulse.beat(phase="start")
 
 
-def rank_main(path: Path, task: Path, device: str, channel: int) -> None:
+def _join(orders: Orders, rank: int) -> None:
+    if orders.nodes == 1:
+        pulse.beat(phase="connect")
+        return join_ranks(orders.device)
+    pulse.beat(phase="meet")
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # The launcher's store knows only this machine
+    os.environ.update(
+        RANK=str(orders.node * orders.world_size + rank), WORLD_SIZE=str(orders.nodes * orders.world_size)
+    )
+    join_ranks(orders.device, f"tcp://{orders.address}:{orders.port}")
+    pulse.beat(phase="connect")
+
+
+def rank_main(path: Path, task: Path, orders: Orders, channel: int) -> None:
     """Run the pickled function in `task` on this rank, and report how it went."""
     folder, rank = RunFolder(path), int(os.environ["RANK"])
     try:
-        _settle_in(folder, rank, int(os.environ["WORLD_SIZE"]))
+        _settle_in(folder, rank, orders.world_size)
         load_bitsandbytes()
         function = cloudpickle.loads(task.read_bytes())
-        pulse.beat(phase="connect")
-        join_ranks(device)
-        check_collective(device)
+        _join(orders, rank)
+        check_collective(orders.device)
         pulse.beat(phase="open")
         result = function(folder)
         pulse.beat(phase="end")
+        from_all_ranks(None)  # No node may leave while another still needs it
         _report(channel, rank=rank, result=result)
     except BaseException as error:
         _report(channel, rank=rank, error=error_report(error))
@@ -78,20 +91,23 @@ def rank_main(path: Path, task: Path, device: str, channel: int) -> None:
     while True:
         time.sleep(60)
 
-# %% ../../nbs/runs/03_launcher.ipynb #8c29f24a
+# %% ../../nbs/runs/03_launcher.ipynb #4c4ac375
 def main() -> None:
-    """Start the ranks: `FOLDER TASK DEVICE WORLD_SIZE CHANNEL`."""
-    path, task, device, world_size, channel = sys.argv[1:]
+    """Start the ranks: `FOLDER TASK ORDERS CHANNEL`."""
+    path, task, described, channel = sys.argv[1:]
+    orders = Orders(**json.loads(described))
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=world_size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    if device == "cpu":  # Forked ranks then share these modules. On a GPU an import might touch the driver
-        importlib.import_module("peft")
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(orders.world_size), MASTER_ADDR="127.0.0.1", MASTER_PORT=port
+    )
+    if orders.device == "cpu":  # Forked ranks then share these modules. On a GPU an import might touch the driver
+        importlib.import_module("fsdpqlora.runs.worker")
     gc.freeze()  # Or the collector would write to every shared page
     try:
-        arguments = (Path(path), Path(task), device, int(channel))
-        notebook_launcher(rank_main, arguments, num_processes=int(world_size), use_port=port)
+        arguments = (Path(path), Path(task), orders, int(channel))
+        notebook_launcher(rank_main, arguments, num_processes=orders.world_size, use_port=port)
     except ChildFailedError as error:
         _report(int(channel), exit_codes=[[rank, failure.exitcode] for rank, failure in error.failures.items()])

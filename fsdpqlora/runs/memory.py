@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Meter', 'trim_heap']
 
-# %% ../../nbs/runs/00_memory.ipynb #f3e0115f
+# %% ../../nbs/runs/00_memory.ipynb #fcb2cc0f
 import ctypes
 import time
 from dataclasses import dataclass, field

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['logit_transform', 'is_packed', 'chunk_tokens', 'summed_loss']
 
-# %% ../../nbs/training/00_loss.ipynb #d6f26708
+# %% ../../nbs/training/00_loss.ipynb #aa1f9f65
 from collections.abc import Callable
 
 import torch
@@ -36,10 +36,10 @@ def logit_transform(answers: Tensor) -> Callable[[Tensor], Tensor]:
         raise Refused("This architecture changes its logits in a way that we cannot reproduce. Choose another model.")
     return transform
 
-# %% ../../nbs/training/00_loss.ipynb #623ef818
+# %% ../../nbs/training/00_loss.ipynb #5773bac2
 def is_packed(model: PreTrainedModel) -> bool:
     """Whether the model takes packed passes."""
-    return model.config._attn_implementation == PACKED
+    return model.config.get_text_config()._attn_implementation == PACKED
 
 
 def chunk_tokens(vocabulary: int, device: str) -> int:
@@ -49,10 +49,13 @@ def chunk_tokens(vocabulary: int, device: str) -> int:
 
 def _head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     head, device = model.get_output_embeddings(), batch.ids.device
-    packing = {"position_ids": batch.positions, "row_bounds": RowBounds(batch.lengths, device)}
+    inputs = (
+        {"position_ids": batch.positions, "row_bounds": RowBounds(batch.lengths, device)} if is_packed(model) else {}
+    )
+    inputs |= {} if batch.pixels is None else {"pixel_values": batch.pixels}
     head.stand_in = torch.tensor([[_PROBE]]).to(device, non_blocking=True)
     try:
-        answers = model(input_ids=batch.ids, use_cache=False, **packing if is_packed(model) else {}).logits
+        answers = model(input_ids=batch.ids, use_cache=False, **inputs).logits
         if not hasattr(head, "transform"):
             head.transform = logit_transform(answers.detach().view(-1).float())
         return head.hidden.flatten(0, 1).index_select(0, batch.predicting)
@@ -73,10 +76,10 @@ def summed_loss(
         with autocast:
             hidden = _head_input(model, batch)
         head, total, gradients = model.get_output_embeddings(), torch.zeros((), device=device), []
-        size = chunk_tokens(len(head.weight), device)
+        size = chunk_tokens(len(head.table), device)
         for chunk, labels in zip(hidden.detach().split(size), batch.labels.split(size), strict=True):
             with autocast:
-                logits = head(chunk.requires_grad_(learning))
+                logits = head.logits(chunk.requires_grad_(learning))
             loss = nn.functional.cross_entropy(head.transform(logits.float()), labels, reduction="sum") * batch.weight
             del logits
             total += loss.detach()
