@@ -33,8 +33,9 @@ check-export: $(VENV)/installed
 gpu-check: $(VENV)/installed
 	python benchmarks/gpu_check.py
 
+# DISABLE_CUDA keeps hqq from compiling kernels that we do not use.
 $(VENV)/installed: settings.ini constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	DISABLE_CUDA=1 $(VENV)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
 	ln -sf nbdev-test $(VENV)/bin/nbdev_test
 	touch $@

@@ -8,6 +8,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
+extras, development = settings["extras"].split(), settings["dev_requirements"].split()
 
 setup(
     name=settings["lib_name"],
@@ -21,7 +22,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["fsdpqlora*"]),
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={extra.partition(">")[0]: [extra] for extra in extras} | {"dev": development + extras},
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["fsdpqlora=fsdpqlora._modidx:d"],

@@ -96,7 +96,7 @@ def _held(process: psutil.Process) -> int:
 
 
 def peak_held_gib(*arguments: object, command: list[str] = COMMAND) -> float:
-    """Run `fsdpqlora ARGUMENTS`, or another command, and return the peak anonymous and shared memory of all its processes."""
+    """Run `fsdpqlora ARGUMENTS`, or another command, and return the peak held memory of all its processes."""
     log, peak = scratch() / "log", 0
     with log.open("w") as file:
         process = psutil.Popen([*command, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)

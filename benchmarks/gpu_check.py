@@ -1,6 +1,7 @@
 """Check the CUDA path on a real card, with no download: `python benchmarks/gpu_check.py [CHECK ...]`.
 
 Each check runs in a process of its own. With one card, two ranks share it over gloo; with two, they use NCCL.
+With no card, every check that a CPU can make runs at a tiny size. The tests do that, so that this file keeps working.
 """
 
 import json
@@ -8,15 +9,17 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import partial
 from io import StringIO
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from common import deep_store, peak_held_gib, print_machine, print_row
+from against_trl import TUNINGS, speed
+from common import deep_store, peak_held_gib, print_machine, print_row, random_checkpoint
 from torch.distributed.device_mesh import DeviceMesh
 
 import fsdpqlora
@@ -28,17 +31,15 @@ from fsdpqlora.doctor import doctor
 from fsdpqlora.errors import GIB
 from fsdpqlora.machine import CUDA_CONTEXT
 from fsdpqlora.model.adapters import fresh_values, trained_parameters
-from fsdpqlora.model.assembly import assemble, mapped_model
-from fsdpqlora.model.attention import choose_attention
-from fsdpqlora.model.policy import apply_policy
-from fsdpqlora.model.names import ensure_store
-from fsdpqlora.ranks import compute_dtype
-from fsdpqlora.results.tuned import open_tuned
+from fsdpqlora.model.assembly import assemble
+from fsdpqlora.ranks import compute_dtype, local
 from fsdpqlora.testing import flags
 from fsdpqlora.training.checkpoints import load_checkpoint, new_state, save_checkpoint
 from fsdpqlora.training.loop import Learner
 from fsdpqlora.training.loss import summed_loss
 
+ON_GPU = bool(torch.cuda.device_count())
+DEVICE = "cuda" if ON_GPU else "cpu"
 generator = np.random.default_rng(0)
 ROWS = [(generator.integers(2, 270, length), np.arange(length) >= length // 3) for length in (41, 5, 14)]
 N_LABELS = sum(int(trained.sum()) for _, trained in ROWS)
@@ -46,69 +47,78 @@ TOLERANCE = {"fp32": 1e-4, "fp16_autocast": 0.02, "bf16": 0.15}  # Of each gradi
 LEAN = {"recomputed_blocks": 2, "offloaded_blocks": 1, "offload_activations": True}
 
 
-def compare(ours, folder, precision):
+def compare(folder, settings, **options):
     """The loss's error and the worst gradient's, against transformers, bitsandbytes and PEFT in float32."""
-    theirs = testing.plain_stack(folder, testing.tiny_adapter(folder), device="cuda")
+    (ours, theirs), precision = testing.trainable_pair(folder, settings, **options), settings.precision
     expected = testing.plain_loss(theirs, ROWS)
     (expected * 256).backward()
-    loss = summed_loss(ours, collate(ROWS, device="cuda"), compute_dtype(precision), 256 / N_LABELS) / N_LABELS
+    loss = summed_loss(ours, collate(ROWS, device=DEVICE), compute_dtype(precision), 256 / N_LABELS) / N_LABELS
     error = abs(loss.item() - expected.item())
     assert error < TOLERANCE[precision] / 4, f"the loss is off by {error}"
     return error, testing.assert_same_gradients(ours, theirs, TOLERANCE[precision])
 
 
 def equality():
-    """Seven architectures, resident and offloaded."""
+    """Nine architectures and the other training types, resident and offloaded."""
+    names = (*testing.ARCHITECTURES, "mixtral", "qwen3_moe") if ON_GPU else ("llama",)
+    cases = [(testing.tiny_model(name, tied=name in ("gemma2", "gpt2")), {}) for name in names]
+    cases += [(testing.tiny_model(), {"train_type": kind}) for kind in ("lora", "bnb_dora")]
     for precision in TOLERANCE:
-        errors = []
-        for architecture, lean in product(testing.ARCHITECTURES, ({}, LEAN)):
-            folder = testing.tiny_model(architecture, tied=architecture in ("gemma2", "gpt2"))
-            errors.append(compare(testing.trainable(folder, Settings("cuda", 1, precision, **lean)), folder, precision))
-        print_row(
-            precision,
-            *(
-                f"{name} within {worst:.1e}"
-                for name, worst in zip(("loss", "gradients"), np.max(errors, 0), strict=True)
-            ),
-        )
+        # Rounding sends a token to another expert now and then, so mixtures are compared in float32 alone
+        usable = [case for case in cases if precision == "fp32" or case[0].name not in ("mixtral", "qwen3_moe")]
+        errors = [
+            compare(folder, Settings(DEVICE, 1, precision, **lean), **options)
+            for (folder, options), lean in product(usable, ({}, LEAN))
+        ]
+        print_row(precision, f"loss within {max(errors)[0]:.1e}", f"gradients within {np.max(errors, 0)[1]:.1e}")
 
 
-def _sharded(folder, adapter, backend, world_size, saves):
-    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
-    group = dist.new_group(backend=backend)
-    mesh, tuned, worst = DeviceMesh.from_group(group, "cuda"), open_tuned(adapter), 0
-    for precision, lean in product(("fp32", "bf16"), ({}, LEAN)):
-        settings = Settings("cuda", world_size, precision, **lean)
-        model = mapped_model(ensure_store(tuned.base.checkpoint, "cuda"), tuned.base.adapter, settings)
-        choose_attention(model, packed=True)
-        apply_policy(model, tuned.values(), settings, mesh)
-        summed_loss(model, collate(ROWS, device="cuda"), compute_dtype(precision), 1 / N_LABELS)
-        theirs = testing.plain_stack(folder, adapter, device="cuda")
-        testing.plain_loss(theirs, ROWS).backward()
-        expected = {name.replace(".default", ""): p.grad for name, p in theirs.named_parameters()}
-        for name, parameter in trained_parameters(model).items():
-            mine = expected[name].chunk(world_size)[dist.get_rank()]
-            error = ((parameter.grad.to_local() - mine).norm() / mine.norm()).item()
-            assert parameter.is_cuda and error < TOLERANCE[precision], (name, error)
+def _sharded(folder, backend, world_size, saves):
+    if ON_GPU:
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    mesh, worst = DeviceMesh.from_group(dist.new_group(backend=backend), DEVICE), 0
+    for kind, precision, lean in product(("qlora", "full"), ("fp32", "bf16"), ({}, LEAN)):
+        settings = Settings(DEVICE, world_size, precision, **lean)
+        with patch("fsdpqlora.model.assembly.make_mesh", return_value=mesh):
+            model = testing.trainable(folder, settings, train_type=kind)
+        parameters = trained_parameters(model)
+        summed_loss(model, collate(ROWS, device=DEVICE), compute_dtype(precision), 1 / N_LABELS)
+        adapter, format = (None, "plain") if kind == "full" else (testing.tiny_adapter(folder), "nf4")
+        testing.plain_loss(
+            theirs := testing.plain_stack(folder, adapter, device=DEVICE, format=format), ROWS
+        ).backward()
+        expected = testing.stock_gradients(theirs)
+        for name, parameter in parameters.items():
+            mine = expected[name].chunk(world_size)[dist.get_rank()].cpu()
+            error = ((parameter.grad.to_local().cpu() - mine).norm() / mine.norm()).item()
+            on_host = kind == "full" and lean and ".layers.0." in name
+            assert parameter.to_local().is_cuda == (ON_GPU and not on_host) and error < TOLERANCE[precision], (
+                name,
+                error,
+            )
             worst = max(worst, error * (precision == "fp32"))
-        codes = model.model.layers[0].mlp.up_proj.base_layer.codes._local_tensor
-        assert codes.is_cuda != bool(lean) and not codes.is_pinned()
-    state = new_state(trained_parameters(model))
-    state.optimizer.step()
-    before = [tensor.to_local().clone() for tensor in state.tensors().values()]
-    save_checkpoint(state, saves)
-    state.optimizer.step()
-    load_checkpoint(state, saves / "step-00000000")
-    assert all(torch.equal(a, b.to_local()) for a, b in zip(before, state.tensors().values(), strict=True))
+        if kind == "qlora":
+            codes = local(model.model.layers[0].mlp.up_proj.base_layer.codes)
+            assert codes.is_cuda == (ON_GPU and not lean) and not (ON_GPU and codes.is_pinned())
+        state = new_state(parameters)
+        state.optimizer.step()
+        before = [tensor.to_local().clone() for tensor in state.tensors().values()]
+        save_checkpoint(state, saves)
+        state.optimizer.step()
+        load_checkpoint(state, saves / "step-00000000")
+        assert all(torch.equal(a, b.to_local()) for a, b in zip(before, state.tensors().values(), strict=True))
     return worst
 
 
 def sharding():
-    """FSDP2 on CUDA, with offloaded rows left in the store."""
+    """FSDP2 on CUDA, with offloaded rows left in the store, and a full fine-tune partly on the host."""
     folder = testing.tiny_model()
-    adapter = testing.tiny_adapter(folder)
-    for world_size, backend in ((1, "nccl"), (2, "nccl" if torch.cuda.device_count() > 1 else "gloo")):
-        task = partial(_sharded, folder, adapter, backend, world_size, testing.scratch())
+    testing.tiny_adapter(folder)
+    for world_size, backend in (
+        (1, "nccl" if ON_GPU else "gloo"),
+        (2, "nccl" if torch.cuda.device_count() > 1 else "gloo"),
+    ):
+        task = partial(_sharded, folder, backend, world_size, testing.scratch())
         print_row(
             f"{world_size} rank(s) on {backend}", f"gradients within {max(testing.on_ranks(world_size, task)):.1e}"
         )
@@ -117,8 +127,11 @@ def sharding():
 @contextmanager
 def card_of(gib):
     """Fill the first card, so that another process finds about `gib` of it."""
+    if not ON_GPU:
+        yield
+        return
     torch.cuda.empty_cache()
-    ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - int(gib * GIB)), dtype=torch.uint8, device="cuda")
+    ballast = torch.empty(max(0, torch.cuda.mem_get_info()[0] - int(gib * GIB)), dtype=torch.uint8, device=DEVICE)
     try:
         yield
     finally:
@@ -127,13 +140,13 @@ def card_of(gib):
 
 
 def _forecast_row(shape, layers, vocabulary, **options):
-    store, output = deep_store(shape, layers, vocabulary, "cuda"), testing.scratch()
+    store, output = deep_store(shape, layers, vocabulary, DEVICE), testing.scratch()
     with card_of(24):
         words = flags(dataset="dummy", max_steps=3, world_size=1, output_dir=output, **options)
         held = peak_held_gib("train", store, *words)
     record, last = json.loads((output / "run.json").read_text()), fsdpqlora.Run(output).metrics[-1]
     plan, settings = record["plan"], record["plan"]["settings"]
-    measured = record["measured"]["device_gib"] + CUDA_CONTEXT / GIB
+    measured = record["measured"]["device_gib"] + ON_GPU * CUDA_CONTEXT / GIB
     layout = f"{settings['offloaded_blocks']} offloaded, {settings['recomputed_blocks']} recomputed"
     layout += ", activations on the host" * settings["offload_activations"] + f", {settings['tokens_per_pass']} a pass"
     speed = f"{last['tokens'] / last['seconds']:,.0f} tokens/s"
@@ -155,6 +168,9 @@ def _forecast_row(shape, layers, vocabulary, **options):
 
 def forecasts():
     """Whole runs on a card cut down to 24 GiB: forecast, then measured, in GiB."""
+    if not ON_GPU:
+        assert _forecast_row("135m", 1, 512, context_length=16)
+        return
     within = [
         _forecast_row("1b", 22, 128000, context_length=1024, batch_size=4, lora_dropout=0.1, precision="fp16_autocast"),
         _forecast_row("7b", 32, 32000, context_length=2048, batch_size=2),
@@ -168,11 +184,11 @@ def two_card_70b():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     options = {"context_length": 2048, "batch_size": 2, "gpus": "2x24", "host_gib": 32}
-    plan = fsdpqlora.plan(deep_store("70b", 80, device="cuda"), "dummy", **options)
+    plan = fsdpqlora.plan(deep_store("70b", 80, device=DEVICE), "dummy", **options)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    model = assemble(ensure_store(plan.job.base.checkpoint), plan.job.base.adapter, fresh_values(0), plan.settings)
+    model = assemble(plan.job.base.store(), plan.job.base.recipe, fresh_values(0), plan.settings)
     state, learner = new_state(trained_parameters(model)), Learner(model, Config("70b"), plan.settings)
     for _ in range(2):
         started = time.monotonic()
@@ -191,7 +207,7 @@ def two_card_70b():
 
 def out_of_memory():
     """The card shrinks after planning. `auto` retries; with nothing left on `auto`, the run gets its verdict."""
-    store = deep_store("1b", 22, device="cuda")
+    store = deep_store("1b", 22, device=DEVICE)
     fixed = {"use_gradient_checkpointing": False, "use_cpu_offload": False, "tokens_per_pass": 4096}
     for options in ({}, fixed):
         options = options | {"context_length": 1024, "batch_size": 4, "max_steps": 2, "world_size": 1}
@@ -209,13 +225,15 @@ def out_of_memory():
 
 def commands():
     """doctor, train, resume, evaluate and generate, on every card."""
-    doctor()
+    if ON_GPU:
+        doctor()
     folder, rows = testing.tiny_model(), testing.sums(32)
     run = fsdpqlora.train(folder, rows, output_dir=testing.scratch(), max_steps=10, batch_size=4, lr=3e-3)
-    scores = run.resume(max_steps=20).evaluate(rows, precision="fp32")
+    with nullcontext() if ON_GPU else testing.unsupervised():  # Other tests supervise these on a CPU
+        scores = run.resume(max_steps=20).evaluate(rows, precision="fp32")
     assert len(run.metrics) == 20 and scores["tuned"]["loss"] < scores["base"]["loss"]
-    chat, plain = ChatFormat(load_tokenizer(folder)), testing.plain_stack(folder, run.path, device="cuda")
-    ids = torch.tensor([chat.prompt_ids([{"role": "user", "content": "3 + 3?"}])], device="cuda")
+    chat, plain = ChatFormat(load_tokenizer(folder)), testing.plain_stack(folder, run.path, device=DEVICE)
+    ids = torch.tensor([chat.prompt_ids([{"role": "user", "content": "3 + 3?"}])], device=DEVICE)
     expected = chat.tokenizer.decode(
         plain.generate(input_ids=ids, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True
     )
@@ -227,7 +245,7 @@ def commands():
 
 def generate_70b():
     """A 70B on a card cut down to 24 GiB, with the blocks that do not fit streamed."""
-    store = deep_store("70b", 80, device="cuda")
+    store = deep_store("70b", 80, device=DEVICE)
     with card_of(24):
         for _ in range(2):
             started = time.monotonic()
@@ -235,10 +253,16 @@ def generate_70b():
     print_row(f"{(time.monotonic() - started) / 4:.1f} s a token")
 
 
-CHECKS = {
-    check.__name__: check
-    for check in (equality, sharding, commands, out_of_memory, forecasts, two_card_70b, generate_70b)
-}
+def against_trl():
+    """Tokens a second beside TRL's trainer, on rows of uneven length. It needs `pip install trl`."""
+    model = random_checkpoint("1b", 22) if ON_GPU else testing.tiny_model()
+    rows = [{"question": "a" * (40 + n * 37 % 200), "answer": "b" * (20 + n * 53 % 700)} for n in range(200)]
+    sizes = {"context": 1024, "steps": 8} if ON_GPU else {"context": 280, "steps": 2}
+    speed(model, testing.write_jsonl(rows), repeats=1, tunings={"packed": TUNINGS["packed"]}, **sizes)
+
+
+ANYWHERE = (equality, sharding, commands, forecasts, against_trl)
+CHECKS = {check.__name__: check for check in ANYWHERE + (out_of_memory, two_card_70b, generate_70b) * ON_GPU}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:
@@ -247,7 +271,7 @@ if __name__ == "__main__":
             CHECKS[sys.argv[2]]()
         sys.exit()
     print_machine()
-    print(torch.cuda.get_device_name())
+    print(torch.cuda.get_device_name() if ON_GPU else "No GPU: only the checks that a CPU can make.")
     failed = []
     for name in sys.argv[1:] or CHECKS:
         print(f"\n{name}: {CHECKS[name].__doc__}", flush=True)

@@ -20,7 +20,7 @@ from fsdpqlora.machine import home
 from fsdpqlora.testing import quietly, scratch, sums, use_scratch_home, wait_until
 from fsdpqlora.weights.writer import digest
 
-OPTIONS = {"world_size": 2, "max_steps": 10, "save_steps": 1, "lora_rank": 16, "lora_dropout": 0.1, "device": "cpu"}
+OPTIONS = {"world_size": 2, "max_steps": 14, "save_steps": 1, "lora_rank": 16, "lora_dropout": 0.1, "device": "cpu"}
 
 
 def status(run, rank):
@@ -30,8 +30,12 @@ def status(run, rank):
 
 def kill_during(run, phase, victim, rng):
     """Kill `victim` a random moment after the run enters `phase`, and say where that found it."""
-    wait_until(lambda: status(run, 0).get("phase") == phase and status(run, 1))
-    time.sleep(rng.uniform(0, {"quantize": 0.3, "train": 0.8, "save": 0.1}[phase]))
+    wait_until(lambda: status(run, 1))
+    if phase != "quantize":  # Let it get on a little, so that there is a checkpoint to go back to
+        step = wait_until(lambda: status(run, 0).get("step")) + rng.randrange(3)
+        wait_until(lambda: status(run, 0)["step"] >= step)
+    wait_until(lambda: status(run, 0).get("phase") == phase)
+    time.sleep(rng.uniform(0, {"quantize": 0.1, "train": 0.8, "save": 0.1}[phase]))
     found = status(run, 0)
     pid = int((run.path / "logs/supervisor.pid").read_text()) if victim == "supervisor" else status(run, victim)["pid"]
     os.kill(pid, signal.SIGKILL)
@@ -56,5 +60,5 @@ if __name__ == "__main__":
                 victim = next(victims)
                 print_row(victim, *kill_during(run, phase, victim, rng), run.state, run.diagnosis["cause"])
                 run.resume(detach=True)
-            assert result(run.wait()) == expected and [line["step"] for line in run.metrics] == list(range(1, 11))
+            assert result(run.wait()) == expected and [line["step"] for line in run.metrics] == list(range(1, 15))
             print_row("the same store and adapter")

@@ -20,5 +20,7 @@ if __name__ == "__main__":
     ):
         started = time.monotonic()
         held = peak_held_gib(*command)
-        print_row(command[0], "bare model" if command[1] == model else "adapter", held, round(time.monotonic() - started))
+        print_row(
+            command[0], "bare model" if command[1] == model else "adapter", held, round(time.monotonic() - started)
+        )
         shutil.rmtree(merged, ignore_errors=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse', 'run_command', 'main']
 
-# %% ../nbs/13_cli.ipynb #06380fb4
+# %% ../nbs/13_cli.ipynb #08db68a6
 import argparse
 import json
 import sys
@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from .config import Config
 from .errors import Refused, RunFailed, printable
 from .options import EVALUATE_OPTIONS, GENERATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, RESUMABLE
+from .runs.processes import import_libraries
 from .settings import Sampling
 from .values import describe_options, parse_value, unknown_option
 
@@ -86,13 +87,19 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         raise Refused(f"{word!r} belongs to no flag. Put quotes around a value that has spaces or a *.")
     return known.command, {key: value for key, value in vars(known).items() if value is not None and key != "command"}
 
-# %% ../nbs/13_cli.ipynb #4c48b95a
+# %% ../nbs/13_cli.ipynb #50cef395
+def _api() -> Any:
+    if "torch" not in sys.modules:
+        import_libraries()
+    return import_module("fsdpqlora")
+
+
 def _about_a_model(name: str, options: dict[str, Any], as_json: bool) -> int:
     if "model" in options and "model_name" in options:
         raise Refused("The model is named twice. Give it first, or with --model_name.")
     rows = parse_value("rows", options.pop("rows", 3), int)
     config = Config(**{"model_name": options.pop("model", "")} | options)  # Bad values fail before the slow imports
-    api = import_module("fsdpqlora")
+    api = _api()
     if name == "train":
         api.train(config)
     elif name == "preview":
@@ -113,13 +120,13 @@ def _generate(options: dict[str, Any]) -> None:
     if not prompts:
         raise Refused('Give something to answer: --prompt "..." or --messages.')
     compare = parse_value("compare", options.pop("compare", False), bool)
-    import_module("fsdpqlora").generate(prompt=prompts, compare=compare, **options)
+    _api().generate(prompt=prompts, compare=compare, **options)
 
 
 def _evaluate(options: dict[str, Any], as_json: bool) -> None:
     if "dataset" not in options:
         raise Refused("Name the rows to measure on with --dataset.")
-    scores = import_module("fsdpqlora").evaluate(**options)
+    scores = _api().evaluate(**options)
     lines = [
         f"{side:<6} loss {s['loss']:.4f}  perplexity {s['perplexity']:.2f}"
         for side in ("base", "tuned")
@@ -144,9 +151,9 @@ def run_command(name: str, options: dict[str, Any]) -> int:
     elif name == "evaluate":
         _evaluate(options, as_json)
     elif name == "resume":
-        api.resume(**options)
+        _api().resume(**options)
     else:
-        print(api.quantize(options.pop("model"), **options) if name == "quantize" else api.merge(**options))
+        print(_api().quantize(options.pop("model"), **options) if name == "quantize" else _api().merge(**options))
     return 0
 
 

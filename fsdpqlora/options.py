@@ -95,8 +95,9 @@ def needless(config: Config) -> list[str]:
         )
     return lines
 
-# %% ../nbs/03_options.ipynb #4998c338
+# %% ../nbs/03_options.ipynb #02c3443b
 def require(package: str, option: str) -> None:
     """Refuse `option` if its package is not installed."""
     if not find_spec(package):
-        raise Refused(f"{option} needs a package that is not installed. Run: pip install {package}")
+        prefix = "DISABLE_CUDA=1 " * (package == "hqq")  # Or it compiles kernels that we do not use
+        raise Refused(f"{option} needs a package that is not installed. Run: {prefix}pip install {package}")

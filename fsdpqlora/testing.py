@@ -6,10 +6,10 @@
 __all__ = ['COMMAND', 'ARCHITECTURES', 'COLOURS', 'scratch', 'use_scratch_home', 'preload', 'quietly', 'flags', 'free_ports',
            'wait_until', 'tiny_tokenizer', 'tiny_model', 'llama_2_70b', 'sums', 'colour_picture', 'colour_rows',
            'write_jsonl', 'stock_model', 'plain_stack', 'stock_result', 'saved_in_4_bits', 'plain_loss', 'tiny_recipe',
-           'trainable', 'tiny_adapter', 'trainable_pair', 'assert_same_gradients', 'on_ranks', 'unsupervised',
-           'MadeOnDemand', 'stand_in_hub']
+           'trainable', 'tiny_adapter', 'trainable_pair', 'stock_gradients', 'assert_same_gradients', 'on_ranks',
+           'unsupervised', 'MadeOnDemand', 'stand_in_hub']
 
-# %% ../nbs/tests/00_helpers.ipynb #6c5ca171
+# %% ../nbs/tests/00_helpers.ipynb #09c01d13
 import atexit
 import hashlib
 import importlib
@@ -51,7 +51,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from .config import Config
+from .config import make_config
 from .model.adapters import file_name, fresh_values, save_adapter, trained_parameters
 from .model.assembly import assemble
 from .model.names import ensure_store
@@ -63,8 +63,9 @@ from .weights.formats import load_bitsandbytes
 from .weights.shards import open_checkpoint
 
 logging.disable_progress_bar()
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a fork
 
-# %% ../nbs/tests/00_helpers.ipynb #bcbd472a
+# %% ../nbs/tests/00_helpers.ipynb #b6f07a94
 @cache
 def _scratch_root() -> str:
     root = tempfile.mkdtemp(prefix="fsdpqlora-test-")
@@ -86,6 +87,7 @@ def use_scratch_home() -> None:
 def preload(cells: Any) -> None:
     """nbdev calls this before it forks its workers, which then share the slow imports."""
     importlib.import_module("peft")
+    importlib.import_module("fsdpqlora.runs.api")
     torch.set_num_threads(1)  # Notebooks run side by side, and threads that wait for each other would spin
 
 
@@ -123,7 +125,7 @@ def wait_until(condition: Callable[[], Any], seconds: float = 180) -> Any:
         time.sleep(0.02)
     return value
 
-# %% ../nbs/tests/00_helpers.ipynb #39107030
+# %% ../nbs/tests/00_helpers.ipynb #9c1ae14f
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "gpt2")
 
 
@@ -146,7 +148,7 @@ def _auto_class(config: Any) -> Any:
 @cache
 def tiny_model(architecture: str = "llama", tied: bool = False, max_shard_size: str = "1GB", **fields: Any) -> Path:
     """A folder with a random two-block model in bf16, and its tokenizer."""
-    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 272}
+    sizes: dict[str, Any] = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 272}
     sizes |= {"max_position_embeddings": 1024, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     particular: dict[str, dict[str, Any]] = {
         "mistral": {"sliding_window": 12},
@@ -309,7 +311,7 @@ def plain_loss(model: Any, rows: Sequence[tuple[Any, Any]], **inputs: Any) -> to
     mask = padded([torch.ones_like(row) for row in ids], 0)
     return model(input_ids=padded(ids, 0), attention_mask=mask, labels=padded(labels, -100), **inputs).loss
 
-# %% ../nbs/tests/00_helpers.ipynb #0022426c
+# %% ../nbs/tests/00_helpers.ipynb #613c1e3e
 def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
     value = fresh_values(0)(name.replace(".lora_B.", ".lora_b."), like)
     return value / 4 if re.search("lora_[AB]", name) else value * 1.05 if "magnitude" in name else value
@@ -317,7 +319,7 @@ def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
 
 def tiny_recipe(folder: Path, **options: Any) -> Recipe:
     """The recipe of these options, at adapter rank 4."""
-    return new_recipe(folder, skeleton(folder), Config("tiny", **{"lora_rank": 4} | options))
+    return new_recipe(folder, skeleton(folder), make_config("tiny", **{"lora_rank": 4} | options))
 
 
 def trainable(folder: Path, settings: Settings | None = None, pack: bool = True, **options: Any) -> Any:
@@ -342,27 +344,27 @@ def trainable_pair(
     """Our model and the plain stack, with the same values."""
     recipe, device = tiny_recipe(folder, **options), settings.device if settings else "cpu"
     theirs = plain_stack(
-        folder, recipe.adapter and tiny_adapter(folder, **options), device=device, format=recipe.format
+        folder, tiny_adapter(folder, **options) if recipe.adapter else None, device=device, format=recipe.format
     )
     return trainable(folder, settings, pack, **options), theirs
 
 
+def stock_gradients(model: Any) -> dict[str, torch.Tensor]:
+    """The plain stack's gradients, under our names."""
+    wrappers = r"^base_model\.model\.|(\.modules_to_save)?\.default|(?<=vector\.default)\.weight"
+    return {file_name(re.sub(wrappers, "", name)): p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
 def assert_same_gradients(ours: Any, theirs: Any, tolerance: float = 1e-4) -> float:
     """Each gradient is within `tolerance` of the plain stack's, relative to its norm. Returns the worst."""
-    expected = {
-        file_name(
-            re.sub(r"^base_model\.model\.|(\.modules_to_save)?\.default|(?<=vector\.default)\.weight", "", name)
-        ): p.grad
-        for name, p in theirs.named_parameters()
-        if p.grad is not None
-    }
+    expected = stock_gradients(theirs)
     found = {name: whole(parameter.grad) for name, parameter in trained_parameters(ours).items()}
     assert found.keys() == expected.keys()
     errors = torch.stack([(found[name] - expected[name]).norm() / (expected[name].norm() + 1e-3) for name in found])
     assert errors.max() < tolerance, f"gradients differ by {errors.max():.2g}"
     return errors.max().item()
 
-# %% ../nbs/tests/00_helpers.ipynb #bee4ba8e
+# %% ../nbs/tests/00_helpers.ipynb #4a8d0bd2
 def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environment: dict[str, str]) -> None:
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
@@ -378,7 +380,8 @@ def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environ
 
 def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
     """What `function` returns on each of `world_size` gloo processes."""
-    context, folder = multiprocessing.get_context("forkserver"), scratch()
+    context: Any = multiprocessing.get_context("forkserver" if torch.version.cuda else "fork")
+    folder = scratch()
     context.set_forkserver_preload(["fsdpqlora.testing", "fsdpqlora.training.loop", "fsdpqlora.runs.starting"])
     payload = cloudpickle.dumps(function)
     ranks = [
@@ -391,7 +394,7 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
     try:
         for process in ranks:
             process.start()
-        wait_until(lambda: any(folder.glob("*.error")) or not any(process.is_alive() for process in ranks), 500)
+        wait_until(lambda: any(folder.glob("*.error")) or not any(process.is_alive() for process in ranks), 300)
         for error in sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns):
             raise RuntimeError(wait_until(error.read_text))
     finally:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['token_rows_by_table', 'mapped_model', 'assemble']
 
-# %% ../../nbs/model/11_assembly.ipynb #ce41b3ee
+# %% ../../nbs/model/11_assembly.ipynb #8bf78c92
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -67,11 +68,11 @@ def _map_tables(
     if head.tied_to:
         head.token_adapter = embedding.token_adapter
 
-# %% ../../nbs/model/11_assembly.ipynb #fa445f9d
+# %% ../../nbs/model/11_assembly.ipynb #15ed8093
 def _always_use_projector(model: PreTrainedModel) -> None:
     def touch(module: nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
         parameters = model.model.multi_modal_projector.parameters()
-        return embedded + sum(0 * parameter.flatten()[0] for parameter in parameters).to(embedded.dtype)  # type: ignore[attr-defined]
+        return embedded + 0 * torch.stack([parameter.flatten()[0] for parameter in parameters]).sum().to(embedded.dtype)
 
     model.get_input_embeddings().register_forward_hook(touch)
 
@@ -95,7 +96,7 @@ def mapped_model(store: Store, recipe: Recipe, settings: Settings, trained: Valu
         _always_use_projector(model)
     return model
 
-# %% ../../nbs/model/11_assembly.ipynb #4988c934
+# %% ../../nbs/model/11_assembly.ipynb #064b9471
 def assemble(
     store: Store,
     recipe: Recipe,
@@ -110,6 +111,8 @@ def assemble(
     offloads_training = training and any(
         recipe.trains(f"{name}.") for name in list(find_blocks(model))[: settings.offloaded_blocks]
     )
+    # FSDP hooks every output that needs a gradient, and a picture's features are among them on some ranks only
+    model.register_forward_hook(lambda model, inputs, output: type(output)(logits=output.logits))
     from_all_ranks(None)  # Another machine may still be building its store, for longer than a new group would wait
     apply_policy(model, values, settings, make_mesh(settings, offloads_training))
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

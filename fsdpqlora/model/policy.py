@@ -30,7 +30,7 @@ def owned_rows(n_rows: int, rank: int, world_size: int) -> slice:
     share = -(-n_rows // world_size)
     return slice(min(rank * share, n_rows), min((rank + 1) * share, n_rows))
 
-# %% ../../nbs/model/10_policy.ipynb #04c239b7
+# %% ../../nbs/model/10_policy.ipynb #69a84ccb
 def _fully_shard(module: nn.Module, **options: Any) -> None:
     # torch 2.11 makes each shard with requires_grad on and sets it right afterwards, which integers do not survive.
     with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
@@ -95,7 +95,7 @@ def place_group(
         value = own_rows(value, mesh if name in sharded else None)
         place = "cpu" if offload and not (parameter.requires_grad and has_codes) else device
         if parameter.requires_grad:
-            value = torch.empty(value.shape, device=place).copy_(value)
+            value = value.to(place, torch.float32, copy=True, memory_format=torch.contiguous_format)
         state[name] = as_shard(value.to(place), module.get_parameter(name)) if name in sharded else value.to(place)
     module.load_state_dict(state, strict=False, assign=True)
 

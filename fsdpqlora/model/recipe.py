@@ -24,7 +24,7 @@ from .skeleton import find_blocks, is_tied, module_name, skeleton, slots_of
 from ..weights.prequantized import saved_format
 from ..weights.shards import map_file
 
-# %% ../../nbs/model/07_recipe.ipynb #cf6881c4
+# %% ../../nbs/model/07_recipe.ipynb #cc03d4c4
 @dataclass(frozen=True)
 class Recipe:
     """What a model is made of, and which parts learn."""
@@ -77,10 +77,10 @@ def formats_for(config: Config) -> list[str]:
 def format_of(folder: Path, config: Config) -> str:
     """The weight format of `config`'s training type, for the model in `folder`."""
     if (saved := saved_format(folder)) and saved not in formats_for(config):
-        raise Refused(f"--train_type {config.train_type} needs 16-bit weights, and these are 4-bit. Name the original.")
+        raise Refused(f"{config.train_type} needs 16-bit weights, and these are 4-bit. Name the original.")
     return saved or formats_for(config)[0]
 
-# %% ../../nbs/model/07_recipe.ipynb #6a8ad074
+# %% ../../nbs/model/07_recipe.ipynb #4b8ddd1d
 _OUTPUTS = re.compile(r"\.(o_proj|out_proj|c_proj|dense|down_proj|dense_4h_to_h|fc2|fc_out)(\.weight|\.bias)?$")
 
 
@@ -104,7 +104,7 @@ def expanded_tensors(path: str) -> dict[str, Tensor]:
 
 
 def _order_on_disk(path: str, model: PreTrainedModel) -> list[int]:
-    prefix, is_old = f"{blocks_name(model)}.", defaultdict(bool)
+    prefix, is_old = f"{blocks_name(model)}.", defaultdict[int, bool](bool)
     for name, tensor in expanded_tensors(path).items():
         if name.startswith(prefix) and starts_at_zero(name):
             is_old[int(name.removeprefix(prefix).partition(".")[0])] |= bool(tensor[:8].any())

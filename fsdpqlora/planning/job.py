@@ -84,7 +84,7 @@ def find_resources(config: Config, for_real: bool = True) -> Resources:
     in_use = gpus[: ranks or None]
     return Resources(in_use, host, usable_cores(), cpu_has_bf16(), _disks(config))
 
-# %% ../../nbs/planning/03_job.ipynb #79a98f48
+# %% ../../nbs/planning/03_job.ipynb #c6f05102
 @dataclass
 class Base:
     """A model to work on, and what is trained of it."""
@@ -124,7 +124,7 @@ class Base:
         shards = sorted(checkpoint.sizes.get(name, 0) for name in absent)
         download = sum(shards[-2:])  # One in use, and the next
         if not files:  # Only a config: published shards are of 10 GB at most
-            download = min(2e10, self.size.weights * self.size.stored_width)
+            download = min(2 * 10**10, self.size.weights * self.size.stored_width)
         to_build = max(0, self.size.store_bytes - (folder_bytes(store) if store else 0))
         return replace(work, download_bytes=download, store_bytes_to_build=to_build)
 

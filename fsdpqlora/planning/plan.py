@@ -25,7 +25,7 @@ from .job import Job
 from .workload import Workload
 from ..settings import Settings
 
-# %% ../../nbs/planning/05_plan.ipynb #133b0360
+# %% ../../nbs/planning/05_plan.ipynb #3c503535
 def _columns(need: Forecast) -> dict[str, dict[str, float]]:
     columns = {f"GPU {phase}": causes for phase, causes in need.device.items()}
     return columns | {f"host {phase}": causes for phase, causes in need.host.items()}
@@ -49,9 +49,9 @@ def chart(need: Forecast, resources: Resources) -> bytes:
 
     bars = [("Each GPU", peak(need.device), resources.card.free)] if resources.gpus else []
     bars.append(("Host RAM", peak(need.host) | {"store cache (optional)": need.mapped}, resources.host.free))
-    for uses, limit in resources.disks.items():
+    for uses, disk in resources.disks.items():
         gone = min(("download", "run"), key=need.disk.__getitem__) if {"download", "run"} <= set(uses) else None
-        bars.append(("Disk", {use: need.disk[use] for use in uses if use != gone}, limit.free))
+        bars.append(("Disk", {use: need.disk[use] for use in uses if use != gone}, disk.free))
     figure = Figure(figsize=(8, 1.15 * len(bars)), dpi=80, layout="constrained")
     colours: dict[str, str] = {"store cache (optional)": "0.88"}
     for axes, (name, causes, limit) in zip(figure.subplots(len(bars), squeeze=False)[:, 0], bars, strict=True):

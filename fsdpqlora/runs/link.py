@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import printable
 from .processes import Orders
 
-# %% ../../nbs/runs/04_link.ipynb #57c8ba42
+# %% ../../nbs/runs/04_link.ipynb #b8f5ca17
 SILENCE = 60  # Seconds after which a node counts as lost
 
 
@@ -57,7 +57,7 @@ class Link:
         self._pass_on({"node": self.orders.node, "ranks": self.orders.world_size} | news)
 
     def _read(self, line: _Line) -> tuple[list[dict[str, Any]], bool]:
-        messages = []
+        messages: list[dict[str, Any]] = []
         try:
             while select.select([line.socket], [], [], 0)[0]:
                 if not (data := line.socket.recv(2**16)) or len(line.unread) > 2**22:

@@ -53,7 +53,7 @@ def _environment(orders: Orders) -> dict[str, str]:
     }  # An outer torchrun's
     return defaults | inherited | ({"CUDA_VISIBLE_DEVICES": ""} if orders.device == "cpu" else {})
 
-# %% ../../nbs/runs/06_supervisor.ipynb #023d9a7d
+# %% ../../nbs/runs/06_supervisor.ipynb #d788d712
 class Attempt:
     """A launcher and its ranks, and all that has been heard from them."""
 
@@ -63,7 +63,12 @@ class Attempt:
             status.unlink()
         self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         command = python_command(
-            "fsdpqlora.runs.launcher", folder.path, task, json.dumps(asdict(orders)), theirs.fileno()
+            "fsdpqlora.runs.launcher",
+            folder.path,
+            task,
+            json.dumps(asdict(orders)),
+            theirs.fileno(),
+            with_libraries=True,
         )
         with theirs, (folder.logs / "launcher.log").open("w") as log:
             self.launcher = subprocess.Popen(

@@ -94,7 +94,7 @@ def save_checkpoint(state: TrainingState, folder: Path, shared: bool = True) -> 
         for old in set(saved_steps(folder)) - set(earlier[:KEPT]):  # A later one is damaged, or we would be past it
             shutil.rmtree(old)
 
-# %% ../../nbs/training/02_checkpoints.ipynb #76c207d5
+# %% ../../nbs/training/02_checkpoints.ipynb #e5153b4a
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         described = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
@@ -189,7 +189,7 @@ def trained_tensors(path: Path) -> dict[str, Tensor]:
     """The trained tensors of a checkpoint or of an adapter's file, whole and mapped, in this process alone."""
     if path.is_file():
         return map_file(path)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for reader, shapes in _parts(path):
         if wanted := {name: _on_disk(shape) for name, shape in shapes.items() if ":" not in name}:
             tensors |= _load_part(wanted, reader, alone=True)

@@ -1,0 +1,117 @@
+"""fsdpqlora beside TRL + PEFT + bitsandbytes, on the CPU or on the GPUs. It needs `pip install trl`.
+
+    python benchmarks/against_trl.py speed MODEL DATASET   # tokens/s: the peer's defaults, and its best tuning
+    python benchmarks/against_trl.py memory [SHAPE LAYERS] # held memory and the time to the first step (7b 32)
+
+Both learn from the same token ids, in the same steps, with the same adapter, type and cores. Only real tokens count.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+from common import peak_held_gib, print_machine, print_row, random_checkpoint
+
+import fsdpqlora
+from fsdpqlora.machine import usable_cores
+from fsdpqlora.testing import flags, scratch, use_scratch_home
+
+BATCH, LORA_RANK = 8, 16
+LEAN = {"gradient_checkpointing": False}
+TUNINGS = {  # name: (processes, rows in a pass, options)
+    "rows paired by length": (1, 2, LEAN),
+    "packed": (1, BATCH, LEAN | {"padding_free": True, "max_length": None}),
+    "2 processes, a row a pass": (2, 1, LEAN),
+    "2 processes, packed": (2, BATCH // 2, LEAN | {"padding_free": True, "max_length": None}),
+}
+
+
+def ours(model, dataset, **options):
+    """Each step's metrics, the peak held GiB, and the seconds from the command to the first step."""
+    output, started = scratch(), time.time()
+    held = peak_held_gib("train", model, *flags(dataset=dataset, output_dir=output, lora_rank=LORA_RANK, **options))
+    samples = map(json.loads, (output / "memory.jsonl").read_text().splitlines())
+    began = next((sample["time"] for sample in samples if sample["phase"] == "train"), time.time())
+    return fsdpqlora.Run(output).metrics, held, began - started
+
+
+def peer(plan, processes, pass_rows, options):
+    """The same for the peer, on the steps that `plan` would take."""
+    corpus, schedule, output = plan.job.corpus, plan.job.schedule(plan.settings.world_size), scratch()
+    steps = [sorted(schedule.rows(step), key=corpus.lengths.__getitem__) for step in range(1, schedule.steps + 1)]
+    if processes > 1:  # It deals out a pass at a time, so this order gives each process a like share of a step
+        order = [*range(0, len(steps[0]), 2), *range(1, len(steps[0]), 2)] if pass_rows > 1 else range(len(steps[0]))
+        steps = [[rows[index] for index in order] for rows in steps]
+    rows = [corpus[row] for rows in steps for row in rows]
+    passes = schedule.rows_per_step // (processes * pass_rows)
+    job = {
+        "model": plan.job.config.model_name,
+        "dtype": "bfloat16" if plan.settings.precision == "bf16" else "float32",
+        "rows": [{"input_ids": ids.tolist(), "labels": (ids * on - 100 * ~on).tolist()} for ids, on in rows],
+        "options": options | {"per_device_train_batch_size": pass_rows, "gradient_accumulation_steps": passes},
+    }
+    job["options"] |= {"max_steps": schedule.steps}
+    (output / "job.json").write_text(json.dumps(job | {"output": str(output), "lora_rank": LORA_RANK}))
+    command = ["env", f"OMP_NUM_THREADS={max(1, usable_cores() // processes)}", sys.executable]
+    command += ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] * (processes > 1)
+    started = time.time()
+    held = peak_held_gib(Path(__file__).with_name("peer_trl.py"), output / "job.json", command=command)
+    timed = json.loads((output / "steps.json").read_text())
+    tokens = [int(corpus.lengths[rows].sum()) for rows in steps]
+    return [line | {"tokens": n} for line, n in zip(timed, tokens, strict=True)], held, timed[0]["began"] - started
+
+
+def rate(run):
+    """Tokens a second, leaving out the first step."""
+    return sum(line["tokens"] for line in run[0][1:]) / sum(line["seconds"] for line in run[0][1:])
+
+
+def speed(model, dataset, context=256, steps=3, repeats=3, tunings=TUNINGS):
+    """One run of each tuning picks the peer's best. Then ours, that and its defaults run in turn."""
+    ranks = torch.cuda.device_count() or 1
+    options = {"context_length": context, "batch_size": BATCH // ranks, "max_steps": steps}
+    plan = fsdpqlora.plan(model, dataset, **options)
+    possible = [name for name, tuning in tunings.items() if tuning[0] <= (torch.cuda.device_count() or 2)]
+    tried = {name: peer(plan, *tunings[name]) for name in possible if possible[1:]}
+    for name, run in tried.items():
+        print_row(f"TRL, {name}", f"{rate(run):.0f} tokens/s in one run")
+    best = max(tried, key=lambda name: rate(tried[name]), default=possible[0])
+    runs = {"fsdpqlora": [], f"TRL, {best}": [], "TRL, defaults": []}
+    for _ in range(repeats):
+        found = ours(model, dataset, **options), peer(plan, *tunings[best]), peer(plan, ranks, BATCH // ranks, {})
+        for earlier, run in zip(runs.values(), found, strict=True):
+            earlier.append(run)
+    print_row("", "tokens/s", "each run", "ours over this", "losses")
+    medians = {name: statistics.median(map(rate, found)) for name, found in runs.items()}
+    for name, found in runs.items():
+        losses = ", ".join(f"{line['loss']:.3f}" for line in found[0][0])
+        print_row(
+            name,
+            round(medians[name]),
+            [round(rate(run)) for run in found],
+            medians["fsdpqlora"] / medians[name],
+            losses,
+        )
+
+
+def memory(shape="7b", layers=32):
+    """Our first run includes quantizing. The others find the store built; the peer quantizes every time."""
+    model = random_checkpoint(shape, int(layers))
+    print_row("", "ranks", "held GiB", "seconds to the first step", "steps, s")
+    for ranks in (1, 2)[: torch.cuda.device_count() or 2]:
+        options = {"context_length": 8, "world_size": ranks, "max_steps": 2}
+        plan = fsdpqlora.plan(model, "dummy", **options)
+        found = {"fsdpqlora": ours(model, "dummy", **options), "TRL": peer(plan, ranks, 1, {})}
+        for name, (steps, held, start) in found.items():
+            print_row(name, ranks, held, round(start), [round(line["seconds"]) for line in steps])
+
+
+if __name__ == "__main__":
+    use_scratch_home()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    print_machine()
+    {"speed": speed, "memory": memory}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,66 @@
+"""A step beside its bare matrix products: `python benchmarks/floor.py [SHAPE LAYERS TOKENS]` (1b 22 512).
+
+The floor is the products that the step must make, on weights that are ready: each block's Linears and the head forward
+and backward, and the adapters'. It leaves out attention, dequantizing and everything that is done value by value.
+"""
+
+import json
+import statistics
+import sys
+import time
+
+import torch
+from common import deep_store, peak_held_gib, print_machine, print_row
+
+from fsdpqlora import Run
+from fsdpqlora.model.skeleton import block_linears, skeleton
+from fsdpqlora.ranks import compute_dtype
+from fsdpqlora.testing import flags, scratch, use_scratch_home
+
+LORA_RANK = 16
+
+
+def product_seconds(rows, inner, columns, **like):
+    """The time of `[rows, inner] @ [inner, columns]`, in whichever layout is faster."""
+    left, right, best = torch.randn(rows, inner, **like), torch.randn(inner, columns, **like), []
+    output = left @ right
+    for operand in (right, right.T.contiguous().T):
+        times = []
+        for _ in range(3):
+            started = time.perf_counter()
+            torch.mm(left, operand, out=output)[0, 0].item()
+            times.append(time.perf_counter() - started)
+        best.append(statistics.median(times))
+    return min(best)
+
+
+def floor_seconds(model, tokens, **like):
+    shapes = list(block_linears(model).values())
+    total = 0
+    for n_out, n_in in set(shapes):
+        products = [(tokens, n_in, n_out), (tokens, n_out, n_in)]
+        for width in (n_in, n_out):
+            products += [(tokens, width, LORA_RANK), (tokens, LORA_RANK, width), (LORA_RANK, tokens, width)]
+        total += shapes.count((n_out, n_in)) * sum(product_seconds(*sizes, **like) for sizes in products)
+    vocabulary, hidden = model.get_output_embeddings().weight.shape
+    return (
+        total
+        + product_seconds(tokens, hidden, vocabulary, **like)
+        + product_seconds(tokens, vocabulary, hidden, **like)
+    )
+
+
+if __name__ == "__main__":
+    use_scratch_home()
+    print_machine()
+    shape, layers, tokens = sys.argv[1:] or ("1b", 22, 512)
+    store, output = deep_store(shape, int(layers)), scratch()
+    options = flags(context_length=int(tokens) // 2, batch_size=2, max_steps=4, lora_rank=LORA_RANK, world_size=1)
+    peak_held_gib("train", store, *options, *flags(dataset="dummy", output_dir=output))
+    settings = json.loads((output / "run.json").read_text())["plan"]["settings"]
+    step = statistics.median(line["seconds"] for line in Run(output).metrics[1:])
+    floor = floor_seconds(
+        skeleton(store), int(tokens), device=settings["device"], dtype=compute_dtype(settings["precision"])
+    )
+    print_row("step, s", "floor, s", "share of the floor's rate", "recomputed blocks")
+    print_row(step, floor, f"{floor / step:.0%}", settings["recomputed_blocks"])

@@ -1,0 +1,58 @@
+"""The peer: TRL's `SFTTrainer` with PEFT and bitsandbytes. `against_trl.py` runs it: `python peer_trl.py JOB.json`.
+
+It is given token ids, so that it learns from the very rows that we do. With several processes it uses FSDP on GPUs;
+on a CPU the trainer falls back to DDP.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+class Timer(TrainerCallback):
+    """Notes when each step begins and ends, and its loss."""
+
+    def __init__(self):
+        self.steps = []
+
+    def on_step_begin(self, *args, **kwargs):
+        self.steps.append({"began": time.time()})
+
+    def on_log(self, *args, logs, **kwargs):
+        if "loss" in logs:
+            self.steps[-1] |= {"seconds": time.time() - self.steps[-1]["began"], "loss": logs["loss"]}
+
+
+if __name__ == "__main__":
+    job, on_gpu = json.loads(Path(sys.argv[1]).read_text()), torch.cuda.is_available()
+    dtype, rank = getattr(torch, job["dtype"]), int(os.environ.get("RANK", 0))
+    storage = {"bnb_4bit_quant_storage": dtype} if on_gpu and "RANK" in os.environ else {}
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, **storage)
+    device = f"cuda:{rank}" if on_gpu else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(job["model"], quantization_config=nf4, dtype=dtype, device_map=device)
+    tokenizer, timer = AutoTokenizer.from_pretrained(job["model"]), Timer()
+    options = {"learning_rate": 2e-4, "lr_scheduler_type": "constant", "max_grad_norm": 0.3, "weight_decay": 0.1}
+    options |= {"bf16": dtype == torch.bfloat16, "use_cpu": not on_gpu, "train_sampling_strategy": "sequential"}
+    options |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
+        train_dataset=Dataset.from_list(job["rows"]),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(r=job["lora_rank"], lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+        callbacks=[timer],
+    )
+    for parameter in trainer.model.parameters():  # TRL makes the adapters bf16, which a CPU without it would emulate
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    trainer.train()
+    if rank == 0:
+        Path(job["output"], "steps.json").write_text(json.dumps(timer.steps))
