@@ -24,7 +24,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import fsdpqlora
 from fsdpqlora import testing
-from fsdpqlora.config import Config, Settings
+from fsdpqlora.config import Config
 from fsdpqlora.data.batching import collate
 from fsdpqlora.data.masks import ChatFormat, load_tokenizer
 from fsdpqlora.doctor import doctor
@@ -33,6 +33,7 @@ from fsdpqlora.machine import CUDA_CONTEXT
 from fsdpqlora.model.adapters import fresh_values, trained_parameters
 from fsdpqlora.model.assembly import assemble
 from fsdpqlora.ranks import compute_dtype, local
+from fsdpqlora.settings import Settings
 from fsdpqlora.testing import flags
 from fsdpqlora.training.checkpoints import load_checkpoint, new_state, save_checkpoint
 from fsdpqlora.training.loop import Learner

@@ -6,10 +6,11 @@ import torch
 from common import print_machine, print_row
 from transformers import AutoModelForCausalLM
 
-from fsdpqlora.config import Config, Settings
+from fsdpqlora.config import Config
 from fsdpqlora.planning.job import with_data
 from fsdpqlora.results.merge import write_merged
 from fsdpqlora.results.tuned import open_tuned
+from fsdpqlora.settings import Settings
 from fsdpqlora.testing import scratch
 
 

@@ -10,9 +10,9 @@ import torch
 from common import print_machine, print_row
 
 import fsdpqlora
-from fsdpqlora.config import Settings
 from fsdpqlora.results.generate import load_for_generation
 from fsdpqlora.results.tuned import open_tuned
+from fsdpqlora.settings import Settings
 from fsdpqlora.testing import scratch, stock_result, sums, unsupervised, use_scratch_home
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -86,7 +86,7 @@ def host_limit(
         limits.append(Limit(slurm - held, f"SLURM's --mem of {slurm / GIB:.1f} GiB"))
     return min(limits, key=lambda limit: limit.free)
 
-# %% ../nbs/05_machine.ipynb #07ab09dc
+# %% ../nbs/05_machine.ipynb #f846d6f9
 def usable_cores(root: Path = Path("/")) -> int:
     """The least of the CPU affinity, any cgroup quota and SLURM's allocation."""
     counts = [len(os.sched_getaffinity(0)), int(os.environ.get("SLURM_CPUS_ON_NODE", sys.maxsize))]
@@ -97,8 +97,9 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min(counts))
 
 
+@cache
 def cpu_has_bf16() -> bool:
-    """Whether the CPU multiplies bf16 itself. Emulated, it is 15 times slower than float32."""
+    """Whether the CPU multiplies bf16 itself. Emulated, it is slower than float32."""
     return bool({"amx_bf16", "avx512_bf16"} & set(_words(Path("/proc/cpuinfo"))))
 
 

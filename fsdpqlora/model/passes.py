@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..ranks import local, pulse
 
-# %% ../../nbs/model/09_passes.ipynb #cba7e81d
+# %% ../../nbs/model/09_passes.ipynb #92c80a70
 @cache
 def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
@@ -28,6 +28,8 @@ def _side_stream(device: torch.device) -> Any:
 def _to_host(tensor: Tensor) -> tuple[Tensor, Any]:
     if not tensor.is_cuda or isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
         return tensor.detach(), None
+    if torch.empty_like(tensor, device="meta").stride() != tensor.stride():
+        return tensor.detach(), None  # A copy would lose a layout that some kernel needs
     parked, stream = torch.empty_like(tensor, device="cpu", pin_memory=True), _side_stream(tensor.device)
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

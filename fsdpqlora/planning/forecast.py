@@ -51,15 +51,16 @@ def _activations(work: Workload, settings: Settings) -> float:
     inputs = 0 if on_host else recomputed * _block_inputs(work, settings)
     return passing + inputs + max(size.blocks - recomputed, 1) * kept_bytes(work, settings)
 
-# %% ../../nbs/planning/01_forecast.ipynb #c7306e29
+# %% ../../nbs/planning/01_forecast.ipynb #1408f22f
 Causes = dict[str, float]
 
 
 def _buffers(work: Workload, settings: Settings) -> float:
     size, width = work.size, compute_dtype(settings.precision).itemsize
     block_adapter, block_whole = 4 * work.adapter / size.blocks, max(size.trained_weights)
-    # A dequantized matrix, its scales in float32, and its codes if they had to be copied
-    expanded = size.largest_matrix * (width + 0.6) if settings.device == "cuda" and size.block_bytes else 2**25
+    expanded = (
+        size.largest_matrix * (width + size.decoding_bytes) if settings.device == "cuda" and size.block_bytes else 2**25
+    )
     if settings.world_size == 1 and not _offloaded_training(work, settings):
         casts = width * (sum(size.trained_weights[settings.recomputed_blocks :]) + block_whole) * (width < 4)
         return (
@@ -69,9 +70,15 @@ def _buffers(work: Workload, settings: Settings) -> float:
     gathered = [
         n_bytes + block_adapter + width * count for n_bytes, count in zip(frozen, size.trained_weights, strict=True)
     ]
-    reducing = max(3 * block_adapter + (width + 12) * block_whole, (width + 8) * max(size.trained_outside))
+    reducing = max(3 * block_adapter + (width + 8) * block_whole, (width + 4) * max(size.trained_outside))
     held = sum(gathered) * settings.keeps_gathered + 4 * work.trained * settings.no_sync
-    return expanded + 3 * max(gathered) + width * sum(size.trained_outside) + reducing + held
+    return (
+        expanded
+        + (3 if settings.device == "cuda" else 2) * max(gathered)
+        + width * sum(size.trained_outside)
+        + reducing
+        + held
+    )
 
 
 def _offloaded_training(work: Workload, settings: Settings) -> int:

@@ -170,7 +170,7 @@ def open_base(
         vision_of(folder, model.config) if sees_images(model.config) else None,
     )
 
-# %% ../../nbs/planning/03_job.ipynb #00cb3bf6
+# %% ../../nbs/planning/03_job.ipynb #c5e57f9c
 @dataclass
 class Job:
     """All that the ranks need in order to train."""
@@ -211,7 +211,8 @@ class Job:
 
 def unsaved_work(folder: RunFolder) -> Path | None:
     """The newest checkpoint of a run that did not end cleanly, and so wrote no result of it."""
-    unfinished = folder.record.exists() and folder.read()["state"] not in ("finished", "stopped")
+    record = folder.read() if folder.record.exists() else {"state": "finished"}
+    unfinished = record["state"] not in ("finished", "stopped") or record.get("cut_short")
     return newest_checkpoint(folder.checkpoints)[0] if unfinished else None
 
 

@@ -21,7 +21,7 @@ from ..model.recipe import Recipe
 from ..model.skeleton import block_experts, block_linears, find_blocks, slots_of, table_names
 from ..weights.formats import FORMATS
 
-# %% ../../nbs/planning/00_workload.ipynb #2cb73b97
+# %% ../../nbs/planning/00_workload.ipynb #3478f082
 @dataclass(frozen=True)
 class ModelSize:
     """Counts of values, unless a name says bytes."""
@@ -43,6 +43,7 @@ class ModelSize:
     weights: int  # In the whole model
     picture: int  # The vision tower's states, per token
     largest_matrix: int
+    decoding_bytes: float  # What decoding one weight takes on a GPU, besides the result
     widest: int  # The most features of any Linear
     other_weights: int  # Frozen and not quantized: norms, biases, routers, a vision tower
     stored_width: int  # Bytes of a value in the checkpoint
@@ -90,6 +91,10 @@ def _weight_sizes(model: PreTrainedModel, recipe: Recipe, width: int, skipped: S
         "other_weights": other,
         "store_bytes": stored,
         "largest_matrix": largest,
+        # Copied codes and float32 scales; HQQ also has its levels, in bytes and in float32
+        "decoding_bytes": FORMATS[recipe.format].size(6) + 5 * recipe.format.startswith("hqq")
+        if recipe.format != "plain"
+        else width,
         "quantizing_bytes": scales + 2**25 + 28 * largest * (not FORMATS[recipe.format].piecewise),
         "weights": sum(math.prod(slot.shape) for slot in slots.values()),
     }

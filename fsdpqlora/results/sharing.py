@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['model_card', 'result_files', 'has_result', 'push_to_hub']
 
-# %% ../../nbs/results/03_sharing.ipynb #a4931ab8
+# %% ../../nbs/results/03_sharing.ipynb #f4417f60
 import html
 import json
 import re
@@ -17,9 +17,9 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from ..data.images import PROCESSOR_FILES
 from ..errors import Refused
 from ..folder import RunFolder, Tail
-from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
+from ..model.adapters import BASE_FILE, CONFIG_FILE, WEIGHTS_FILE
 
-# %% ../../nbs/results/03_sharing.ipynb #1f5358f4
+# %% ../../nbs/results/03_sharing.ipynb #c974b7f4
 _SHOWN = ["train_type", "context_length", "optimizer", "lr", "lr_scheduler", "wd"]
 _SHOWN_OF_ADAPTER = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"]
 
@@ -38,6 +38,7 @@ def model_card(folder: RunFolder) -> str:
     facts |= {"Precision": record["plan"]["settings"]["precision"]} | {
         name: config[name] for name in _SHOWN + _SHOWN_OF_ADAPTER * is_adapter
     }
+    facts |= {"n_bits": config["n_bits"]} if "hqq" in config["train_type"] else {}
     facts["Training loss, first and last step"] = f"{steps[0]['loss']:.3f}, {steps[-1]['loss']:.3f}"
     if validated := [line[key] for line in steps for key in ("eval_loss_before", "eval_loss") if key in line]:
         facts["Validation loss, before and after"] = f"{validated[0]:.3f}, {validated[-1]:.3f}"
@@ -58,10 +59,11 @@ def model_card(folder: RunFolder) -> str:
 def _as_text(value: Any) -> str:
     return re.sub(r"[|\[\]*`$\n]", lambda match: f"&#{ord(match[0])};", html.escape(str(value)))
 
-# %% ../../nbs/results/03_sharing.ipynb #a82e005a
+# %% ../../nbs/results/03_sharing.ipynb #31301abe
 _RESULT = [
     WEIGHTS_FILE,
     CONFIG_FILE,
+    BASE_FILE,
     "model.safetensors*",
     "model-*-of-*.safetensors",
     "config.json",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tuned', 'read_joined', 'set_adapter', 'both_sides', 'base_of_run', 'open_tuned']
 
-# %% ../../nbs/results/00_tuned.ipynb #5a504a29
+# %% ../../nbs/results/00_tuned.ipynb #f7815139
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from transformers import PreTrainedModel
 from ..config import Config
 from ..data.masks import has_tokenizer
 from ..errors import Refused
-from ..folder import RunFolder
-from ..model.adapters import CONFIG_FILE, Values, file_name, open_adapter, saved_values
+from ..folder import RunFolder, read_versioned
+from ..model.adapters import BASE_FILE, CONFIG_FILE, Values, file_name, open_adapter, saved_values
 from ..model.assembly import assemble
 from ..model.lora import Adapted
 from ..model.names import published_names
@@ -89,7 +89,7 @@ def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callab
 
     return side
 
-# %% ../../nbs/results/00_tuned.ipynb #5ac88d7d
+# %% ../../nbs/results/00_tuned.ipynb #0f3b1d12
 def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     """The model that a run trained on, which may have moved to `model_name`."""
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
@@ -132,6 +132,9 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
         base = open_base(Config(str(source), **kept_as), trains=False)
         return Tuned(base, None, base.checkpoint.folder, {})
     adapter, weights = open_adapter(source)
+    if not kept_as and (files.folder / BASE_FILE).exists():
+        saved = read_versioned(files.folder / BASE_FILE, 1)
+        kept_as = {name: saved[name] for name in ("train_type", "n_bits")}
     base = open_base(
         Config(model_name or adapter.get("base_model_name_or_path", ""), **kept_as), adapter=adapter, trains=False
     )

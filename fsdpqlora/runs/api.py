@@ -37,7 +37,7 @@ def preview(model_name: str | Config, dataset: Any = None, rows: int = 3, **opti
     job = prepare(make_config(model_name, dataset, **options), for_real=False)
     return preview_of(job.corpus, load_tokenizer(job.base.checkpoint.folder), rows)
 
-# %% ../../nbs/runs/18_api.ipynb #56aee3f5
+# %% ../../nbs/runs/18_api.ipynb #ff0f0997
 def _make_way() -> None:
     if is_spare_task():  # The first on this machine starts all of its ranks
         raise SystemExit(0)
@@ -59,11 +59,8 @@ def train(model_name: str | Config, dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
     config = Config(**with_launcher(vars(make_config(model_name, dataset, **options))))
     _make_way()
-    given = [
-        name
-        for name in vars(config)
-        if name not in ("dataset", "eval_dataset") and getattr(config, name) != getattr(Config, name)
-    ]
+    usual = vars(Config("unnamed", optimizer=config.optimizer)) | {"optimizer": Config.optimizer}
+    given = [name for name in usual.keys() - {"dataset", "eval_dataset"} if getattr(config, name) != usual[name]]
     return _attend(start_follower(config, given) if config.node_rank else start_run(config), config.detach)
 
 
@@ -74,5 +71,5 @@ def resume(run: str | Path, **options: Any) -> Run:
     if parse_value("node_rank", options.get("node_rank"), int | None):  # Only node 0 need have the run's folder
         given = {name: value for name, value in options.items() if name in RESUMABLE and name != "eval_steps"}
         own = make_config("node 0's", output_dir=run, **given)
-        return _attend(start_follower(own, list(given)), own.detach)
+        return _attend(start_follower(own, list(given), resuming=True), own.detach)
     return _attend(RunFolder(run), resume_run(RunFolder(run), options).detach)

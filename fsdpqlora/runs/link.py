@@ -85,7 +85,7 @@ class Link:
             heard += messages
         return heard
 
-# %% ../../nbs/runs/04_link.ipynb #31fa871d
+# %% ../../nbs/runs/04_link.ipynb #32a16034
 def outcome_elsewhere(message: dict[str, Any], orders: Orders) -> dict[str, Any] | None:
     """The fields for our own `run.json`, if `message` ends the run."""
     node, state = message["node"], message.get("state")
@@ -110,4 +110,4 @@ def outcome_elsewhere(message: dict[str, Any], orders: Orders) -> dict[str, Any]
             else {"node": node, "message": f"On node {node}: {printable(diagnosis['message'])}"}
         )
         return {"state": state, "diagnosis": diagnosis | own}
-    return {"state": "stopped"} if state == "stopped" else None
+    return {"state": "stopped", "cut_short": message.get("cut_short")} if state == "stopped" else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_spare_task', 'with_launcher', 'node_orders', 'with_own_data', 'lead', 'follow_node_0', 'start_follower']
 
-# %% ../../nbs/runs/11_nodes.ipynb #59332c46
+# %% ../../nbs/runs/11_nodes.ipynb #c84bc72f
 import io
 import os
 import re
@@ -19,7 +19,7 @@ from ..config import Config
 from ..data.corpus import Corpus
 from ..errors import Refused
 from ..folder import RunFolder
-from ..options import NODE_OPTIONS
+from ..options import MACHINE_OPTIONS, NODE_OPTIONS
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
 from ..planning.job import Base, Job, find_resources, open_base
@@ -119,7 +119,7 @@ def _send_data(folder: Path, writes: bool) -> None:
                 pulse.beat()
     from_all_ranks(None)
 
-# %% ../../nbs/runs/11_nodes.ipynb #ea657bfa
+# %% ../../nbs/runs/11_nodes.ipynb #c5bd04eb
 _OWN_OPTIONS = [
     "model_name",
     "output_dir",
@@ -175,12 +175,19 @@ def follow_node_0(own: Config, given: list[str], resources: Resources, folder: R
     )
 
 
-def start_follower(own: Config, given: list[str]) -> RunFolder:
+def start_follower(own: Config, given: list[str], resuming: bool = False) -> RunFolder:
     """Start this machine's part of a run that node 0 starts or resumes."""
-    resources, folder = find_resources(own), RunFolder(RunFolder(own.output_dir).path / "nodes" / str(own.node_rank))
+    folder = RunFolder(RunFolder(own.output_dir).path / "nodes" / str(own.node_rank))
+    # Like node 0, a resumed follower remembers how it used its machine
+    earlier = folder.read().get("own", {}) if resuming and folder.record.exists() else {}
+    kept = earlier | {
+        name: getattr(own, name) for name in given if name in (*MACHINE_OPTIONS[:-1], "model_name", "image_folder")
+    }
+    own, given = replace(own, **kept), [*given, *kept]
+    resources = find_resources(own)
     orders = node_orders(own, "cuda" if resources.gpus else "cpu", resources.ranks(own))
     with folder.lock() as lock:
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
         without_data = replace(own, dataset="", eval_dataset=own.eval_dataset is not None or None, map_row=None)
-        start_supervisor(folder, lock, [partial(follow_node_0, without_data, given, resources)], orders)
+        start_supervisor(folder, lock, [partial(follow_node_0, without_data, given, resources)], orders, own=kept)
     return folder

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['check_folder', 'library_versions', 'checked_plan', 'start_run', 'resume_run']
 
-# %% ../../nbs/runs/12_starting.ipynb #b066d8fb
+# %% ../../nbs/runs/12_starting.ipynb #b07814c4
 import platform
 import shutil
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from ..config import Config, make_config
+from ..data.corpus import KEPT_IMAGES
 from ..data.images import image_root
 from ..data.sources import is_path, local_files
 from ..errors import Refused
 from ..folder import RunFolder
+from ..machine import home
 from ..model.adapters import file_name
 from ..model.recipe import expanded_tensors
 from ..options import PER_START, RESUMABLE, require
@@ -88,7 +91,7 @@ def _data_record(job: Job) -> dict[str, Any]:
     mapped, plain_text = job.config.map_row is not None, not job.corpus.audit["conversations"]
     return {"rows": len(job.corpus), "digests": digests, "mapped": mapped, "plain_text": plain_text}
 
-# %% ../../nbs/runs/12_starting.ipynb #df6e8238
+# %% ../../nbs/runs/12_starting.ipynb #5e6ef564
 def checked_plan(plan: Plan) -> Plan:
     """Show the plan, and refuse it if it does not fit."""
     config = plan.job.config
@@ -105,6 +108,11 @@ def _keep_data(job: Job, folder: RunFolder) -> None:
     shutil.copytree(job.corpus.path, folder.checkpoints / "data")
     if job.config.eval_dataset is not None and job.held_out is not None:
         shutil.copytree(job.held_out.path, folder.checkpoints / "eval_data")
+    for corpus in filter(None, (job.corpus, job.held_out) if job.base.vision else ()):
+        for name in chain.from_iterable(map(corpus.images, range(len(corpus)))):
+            if Path(name).parent == home() / "images":  # It came inside the data, so it exists nowhere else
+                (folder.checkpoints / KEPT_IMAGES).mkdir(exist_ok=True)
+                shutil.copy(name, folder.checkpoints / KEPT_IMAGES)
     if job.initial_weights:
         copy = shutil.copytree if job.initial_weights.is_dir() else shutil.copyfile
         copy(job.initial_weights, folder.checkpoints / f"initial{job.initial_weights.suffix}")
@@ -139,8 +147,14 @@ def start_run(config: Config) -> RunFolder:
     folder = RunFolder(config.output_dir)
     check_folder(folder, config.overwrite)
     resources, job = find_resources(config), prepare(config)
-    if job.initial_weights and job.initial_weights.resolve().is_relative_to(folder.path.resolve()):
-        raise Refused("--init_adapter is inside --output_dir, and would be overwritten. Choose another --output_dir.")
+    sources = {"init_adapter": job.initial_weights, "model_name": job.base.checkpoint.folder / "config.json"}
+    sources["llama_pro_path"] = Path(config.llama_pro_path, "weights").expanduser() if config.llama_pro_path else None
+    for option, source in sources.items():
+        if source and (
+            source.parent.resolve() == folder.path.resolve()
+            or source.resolve().is_relative_to(folder.checkpoints.resolve())
+        ):
+            raise Refused(f"--{option} is in --output_dir, and would be overwritten. Choose another --output_dir.")
     plan, checkpoint = checked_plan(make_plan(job, resources)), job.base.checkpoint
     store, recipe = job.base.store_path(), asdict(job.base.recipe)
     record = {

@@ -203,7 +203,7 @@ def memory_alarm(sample: dict[str, Any]) -> str | None:
     free, margin = sample["limit"] - sample["host"], min(GIB, 0.04 * sample["limit"])
     return "kill" if free < margin / 4 else "stop" if free < margin else None
 
-# %% ../../nbs/runs/06_supervisor.ipynb #c05afd82
+# %% ../../nbs/runs/06_supervisor.ipynb #88cfaff9
 def watch(attempt: Attempt, link: Link, peaks: dict[str, float]) -> dict[str, Any]:
     """Follow an attempt to its end, and return the fields that this leaves in `run.json`."""
     folder, meter, started, next_line = attempt.folder, Meter(), time.monotonic(), 0.0
@@ -241,7 +241,11 @@ def watch(attempt: Attempt, link: Link, peaks: dict[str, float]) -> dict[str, An
         if stopped := bool(alarm == "kill" or folder.stop_reason() == "now" or folder.stop_reason() and not has_work):
             break
     if stopped:
-        return {"state": "failed", "diagnosis": low_memory} if low_memory else {"state": "stopped"}
+        return (
+            {"state": "failed", "diagnosis": low_memory}
+            if low_memory
+            else {"state": "stopped", "cut_short": not attempt.results}
+        )
     return {"state": "finished", "result": attempt.results[0]}
 
 
@@ -278,7 +282,7 @@ def main() -> None:
         signal.signal(number, lambda number, _: folder.request_stop(signal.Signals(number).name))
     supervise(folder, Orders(**json.loads(sys.argv[2])))
 
-# %% ../../nbs/runs/06_supervisor.ipynb #dc6fe33b
+# %% ../../nbs/runs/06_supervisor.ipynb #6f8e9cd9
 Task = Callable[[RunFolder], Any]  # Runs on every rank; rank 0's result is kept, and must be JSON
 
 
@@ -289,7 +293,7 @@ def start_supervisor(folder: RunFolder, lock: IO[str], tasks: Sequence[Task], or
         stale.unlink(missing_ok=True)
     for number, task in enumerate(tasks):
         (folder.logs / f"task{number}.pickle").write_bytes(cloudpickle.dumps(task))
-    folder.update(**record, state="running", diagnosis=None, result=None)
+    folder.update(**record, state="running", diagnosis=None, result=None, cut_short=False)
     command = python_command("fsdpqlora.runs.supervisor", folder.path, json.dumps(asdict(orders)))
     with (folder.logs / "supervisor.log").open("a") as log:
         process = subprocess.Popen(

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['training_task']
 
-# %% ../../nbs/runs/10_worker.ipynb #3f496737
+# %% ../../nbs/runs/10_worker.ipynb #57e3a975
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..data.masks import has_tokenizer, load_tokenizer
 from ..errors import Refused, RunFailed
 from ..folder import RunFolder, Tail, append_record, rewrite_records, write_json
 from fsdpqlora.model.adapters import (
+    BASE_FILE,
     CONFIG_FILE,
     AdapterConfig,
     file_name,
@@ -97,7 +99,7 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
         )
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
-# %% ../../nbs/runs/10_worker.ipynb #0048bfaa
+# %% ../../nbs/runs/10_worker.ipynb #07e01b57
 def _save_model(job: Job, state: TrainingState, settings: Settings, folder: RunFolder) -> None:
     def gathered(name: str, like: Any = None) -> Tensor:
         return whole(state.parameters[name]).cpu()
@@ -109,6 +111,7 @@ def _save_model(job: Job, state: TrainingState, settings: Settings, folder: RunF
         return
     for old in [folder.path / "config.json", *folder.path.glob("model*.safetensors*")]:  # The checkpoint has it all
         old.unlink(missing_ok=True)
+    shutil.rmtree(aside, ignore_errors=True)  # What a killed attempt left
     write_model(
         merger, job.base.checkpoint.folder, aside, str(compute_dtype(settings.precision)).removeprefix("torch.")
     )
@@ -117,7 +120,7 @@ def _save_model(job: Job, state: TrainingState, settings: Settings, folder: RunF
     ):  # Last, as the mark of a whole model
         file.replace(folder.path / file.name)
 
-# %% ../../nbs/runs/10_worker.ipynb #33409852
+# %% ../../nbs/runs/10_worker.ipynb #57a20256
 def _check_expansion(initial: dict[str, Tensor], recipe: Recipe, store: Store) -> None:
     tensors = stored_tensors(recipe.skeleton(store.path), recipe, store)
     for name in tensors.slots:
@@ -144,6 +147,7 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Learner, Tra
         _notify(folder, f"{settings}\n{model}")
     if this_rank() == 0 and recipe.adapter:
         write_json(folder.path / CONFIG_FILE, adapter)
+        write_json(folder.path / BASE_FILE, {"format": 1, "train_type": config.train_type, "n_bits": config.n_bits})
     if this_rank() == 0 and has_tokenizer(store.path):
         write_tokenizer(load_tokenizer(store.path), store.path, folder.path)
     state = new_state(trained_parameters(model), config.wd, config.optimizer)
