@@ -24,7 +24,7 @@ from .skeleton import find_blocks, is_tied, module_name, skeleton, slots_of
 from ..weights.prequantized import saved_format
 from ..weights.shards import map_file
 
-# %% ../../nbs/model/07_recipe.ipynb #cc03d4c4
+# %% ../../nbs/model/07_recipe.ipynb #eaeb7094
 @dataclass(frozen=True)
 class Recipe:
     """What a model is made of, and which parts learn."""
@@ -47,7 +47,7 @@ class Recipe:
         )
 
     def skeleton(self, folder: Path) -> PreTrainedModel:
-        """The skeleton of the model that is trained. As in PEFT, training a tied table beside frozen blocks unties it."""
+        """The skeleton of what is trained. As in PEFT, training a tied table beside frozen blocks unties it."""
         model = skeleton(folder, self.order)
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         if is_tied(model) and any(module_name(model, table) in self.whole for table in (head, embedding)):

@@ -107,7 +107,7 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "buffers": _buffers(work, settings),
     }
 
-# %% ../../nbs/planning/01_forecast.ipynb #787c35a0
+# %% ../../nbs/planning/01_forecast.ipynb #1a6922c0
 _FRONT = (0.99 if torch.version.cuda else 0.69) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
 _RANK = {"cpu": 0.19 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
 _NCCL = GIB // 2
@@ -152,8 +152,8 @@ def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
     per_feature = settings.tokens_per_pass * compute_dtype(settings.precision).itemsize
     on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
     mapped = rank.get("buffers", 0)  # Large enough to be mapped, so they leave none
-    if any(work.size.trained_weights):  # Nor does state that is made once
-        mapped += rank.get("optimizer", 0) + rank.get("adapters", 0) / 2
+    if any(work.size.trained_weights):  # And so are whole weights and their state
+        mapped += rank.get("optimizer", 0) + rank.get("adapters", 0)
     return 0.1 * (sum(rank.values()) - mapped) + 0.3 * on_heap * rank.get("activations", 0)
 
 
