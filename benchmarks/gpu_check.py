@@ -35,9 +35,10 @@ from fsdpqlora.model.assembly import assemble
 from fsdpqlora.ranks import compute_dtype, local
 from fsdpqlora.settings import Settings
 from fsdpqlora.testing import flags
-from fsdpqlora.training.checkpoints import load_checkpoint, new_state, save_checkpoint
+from fsdpqlora.training.checkpoints import load_checkpoint, save_checkpoint
 from fsdpqlora.training.loop import Learner
 from fsdpqlora.training.loss import summed_loss
+from fsdpqlora.training.state import new_state
 
 ON_GPU = bool(torch.cuda.device_count())
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -105,6 +106,7 @@ def _sharded(folder, backend, world_size, saves):
         state.optimizer.step()
         before = [tensor.to_local().clone() for tensor in state.tensors().values()]
         save_checkpoint(state, saves)
+        dist.barrier()
         state.optimizer.step()
         load_checkpoint(state, saves / "step-00000000")
         assert all(torch.equal(a, b.to_local()) for a, b in zip(before, state.tensors().values(), strict=True))

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['HEAP_LIMIT', 'CUDA_CONTEXT', 'cgroup_folders', 'counters', 'oom_kills', 'Limit', 'slurm_limit', 'host_limit',
-           'usable_cores', 'cpu_has_bf16', 'home', 'disk_of', 'Gpu', 'find_gpus', 'described_gpus']
+           'usable_cores', 'cpu_has_bf16', 'home', 'disk_of', 'Gpu', 'find_gpus', 'described_gpus', 'trim_heap']
 
-# %% ../nbs/05_machine.ipynb #2db73bf5
+# %% ../nbs/05_machine.ipynb #b5ba6f0d
+import ctypes
 import json
 import os
 import re
@@ -192,3 +193,8 @@ def described_gpus(description: str) -> tuple[Gpu, ...]:
     if not match:
         raise Refused(f"--gpus cannot be {description!r}. Write the count and the GiB of each card, such as 2x24.")
     return (Gpu(f"{match[2]} GiB card", int(float(match[2]) * GIB), not match[3]),) * int(match[1])
+
+# %% ../nbs/05_machine.ipynb #5c02f0e0
+def trim_heap() -> None:
+    """Return the heap's free pages to the kernel."""
+    ctypes.CDLL(None).malloc_trim(0)

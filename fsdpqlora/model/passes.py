@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['economize', 'is_packed_part', 'mapped_rows', 'follow_blocks']
 
-# %% ../../nbs/model/09_passes.ipynb #2f82fa43
+# %% ../../nbs/model/09_passes.ipynb #dd7da59a
 import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..machine import trim_heap
 from ..ranks import local, pulse
 
 # %% ../../nbs/model/09_passes.ipynb #92c80a70
@@ -58,7 +59,7 @@ def economize(block: nn.Module, recompute: bool, offload: bool) -> None:
 
     block.forward = lean_forward
 
-# %% ../../nbs/model/09_passes.ipynb #b08f6102
+# %% ../../nbs/model/09_passes.ipynb #cb25ba08
 def is_packed_part(name: str) -> bool:
     """Whether a parameter is a frozen layer's codes or scales."""
     return name.rpartition(".")[2] in ("codes", "scales")
@@ -83,6 +84,8 @@ def follow_blocks(blocks: list[nn.Module]) -> None:
         pulse.beat()
         if rows.get(upcoming):
             reader.submit(_touch, rows[upcoming])
+        if rows[0]:
+            trim_heap()
 
     def watch_backward(index: int, block: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output

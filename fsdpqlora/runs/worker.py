@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_task']
 
-# %% ../../nbs/runs/10_worker.ipynb #57e3a975
+# %% ../../nbs/runs/10_worker.ipynb #be23e0c9
 import shutil
 import time
 from dataclasses import replace
@@ -19,6 +19,7 @@ from torch import Tensor
 from ..data.masks import has_tokenizer, load_tokenizer
 from ..errors import Refused, RunFailed
 from ..folder import RunFolder, Tail, append_record, rewrite_records, write_json
+from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
     CONFIG_FILE,
@@ -37,7 +38,6 @@ from ..planning.job import Job
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, pulse, sum_over_ranks, this_rank, whole
 from ..results.merge import Merger, write_model, write_tokenizer
 from ..results.sharing import model_card
-from .memory import trim_heap
 from .reporting import Report, reporter
 from ..settings import Settings
 from ..training.checkpoints import load_checkpoint, newest_checkpoint, save_checkpoint, trained_tensors
