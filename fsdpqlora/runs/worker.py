@@ -99,7 +99,7 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
         )
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
-# %% ../../nbs/runs/10_worker.ipynb #07e01b57
+# %% ../../nbs/runs/10_worker.ipynb #74b637bc
 def _save_model(job: Job, state: TrainingState, settings: Settings, folder: RunFolder) -> None:
     def gathered(name: str, like: Any = None) -> Tensor:
         return whole(state.parameters[name]).cpu()
@@ -119,6 +119,7 @@ def _save_model(job: Job, state: TrainingState, settings: Settings, folder: RunF
         aside.iterdir(), key=lambda file: file.name == "config.json"
     ):  # Last, as the mark of a whole model
         file.replace(folder.path / file.name)
+    aside.rmdir()
 
 # %% ../../nbs/runs/10_worker.ipynb #57a20256
 def _check_expansion(initial: dict[str, Tensor], recipe: Recipe, store: Store) -> None:
