@@ -51,7 +51,7 @@ def _activations(work: Workload, settings: Settings) -> float:
     inputs = 0 if on_host else recomputed * _block_inputs(work, settings)
     return passing + inputs + max(size.blocks - recomputed, 1) * kept_bytes(work, settings)
 
-# %% ../../nbs/planning/01_forecast.ipynb #1bb6f0c7
+# %% ../../nbs/planning/01_forecast.ipynb #90e41879
 Causes = dict[str, float]
 
 
@@ -72,7 +72,7 @@ def _buffers(work: Workload, settings: Settings) -> float:
     ]
     reducing = max(3 * block_adapter + (width + 8) * block_whole, (width + 4) * max(size.trained_outside))
     held = sum(gathered) * settings.keeps_gathered + 4 * work.trained * settings.no_sync
-    copies = (3 if settings.device == "cuda" else 2) - settings.keeps_gathered  # `held` has the parameters
+    copies = 3 - settings.keeps_gathered  # `held` has the parameters
     return expanded + copies * max(gathered) + width * sum(size.trained_outside) + reducing + held
 
 
