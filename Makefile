@@ -3,16 +3,25 @@ VENV ?= .venv
 # --save also stores each notebook's outputs
 TEST_FLAGS ?=
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-README = jupyter nbconvert --log-level ERROR --to markdown --stdout \
-	--RegexRemovePreprocessor.patterns '\#\| hide' nbs/index.ipynb
+# The notebook's links start in nbs/, and the README's one folder up
+README = jupyter nbconvert --log-level ERROR --to markdown --stdout nbs/index.ipynb \
+	| sed -E 's,\]\((tutorials|reference)/,](nbs/\1/,g'
+OLDEST = $(shell sed -n '/^requirements/,/^extras/p' settings.ini | grep -oE '\w+>=[0-9.]+' | sed 's/>=/==/')
 
-.PHONY: demo test lint export check-export gpu-check
+.PHONY: demo test test-oldest lint export check-export site gpu-check
 
 demo: $(VENV)/installed
 	fsdpqlora demo
 
 test: check-export
 	nbdev_test --n-workers 2 --timing $(TEST_FLAGS)
+
+# The lower bounds of settings.ini, in an environment of their own
+test-oldest: export PATH := $(abspath $(VENV)-oldest)/bin:$(PATH)
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	DISABLE_CUDA=1 $(VENV)-oldest/bin/pip install --quiet $(OLDEST) -e '.[dev]'
+	nbdev-test --n-workers 2
 
 lint: $(VENV)/installed
 	ruff check .
@@ -29,6 +38,10 @@ check-export: $(VENV)/installed
 		&& (cd "$$copy" && nbdev-export && $(README) > README.md) \
 		&& diff -r -x __pycache__ fsdpqlora "$$copy/fsdpqlora" && diff README.md "$$copy/README.md" \
 		|| { echo "The package or the README is out of date. Run: make export"; exit 1; }
+
+# Needs Quarto. nbs/ has links to docs/ and CONTRIBUTING.md, which make them pages.
+site: $(VENV)/installed
+	nbdev-docs --symlinks
 
 gpu-check: $(VENV)/installed
 	python benchmarks/gpu_check.py

@@ -17,10 +17,9 @@ import psutil
 import torch
 from transformers import AutoConfig
 
-from fsdpqlora.machine import usable_cores
+from fsdpqlora.machine import library_versions, usable_cores
 from fsdpqlora.model.names import ensure_store
 from fsdpqlora.model.skeleton import skeleton, slots_of
-from fsdpqlora.runs.starting import library_versions
 from fsdpqlora.testing import COMMAND, scratch, tiny_tokenizer
 from fsdpqlora.weights.shards import open_checkpoint
 from fsdpqlora.weights.writer import write_tensors

@@ -36,7 +36,7 @@ TrainType = Literal[
 Precision = Literal["auto", "fp32", "bf16", "fp16_autocast", "bf16_autocast", "bf16_buffers_autocast"]
 Strategy = Literal["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"]
 
-# %% ../nbs/02_config.ipynb #58365128
+# %% ../nbs/02_config.ipynb #03f2d1cf
 @dataclass
 class Config:
     """Everything that a user can set."""
@@ -147,7 +147,12 @@ class Config:
             if broken:
                 raise Refused(message)
 
-# %% ../nbs/02_config.ipynb #b2a8e44f
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the training type trains an adapter, and not whole weights."""
+        return self.train_type.endswith(("lora", "dora"))
+
+# %% ../nbs/02_config.ipynb #ed6e56fa
 def _rules(config: "Config") -> list[tuple[bool, str]]:
     given = {name: value for name, value in vars(config).items() if isinstance(value, int | float)}
     rules = [(not config.model_name, "Name a model with --model_name: a hub name or a folder.")]
@@ -161,7 +166,7 @@ def _rules(config: "Config") -> list[tuple[bool, str]]:
         if name in ("max_steps", "world_size"):
             rules.append((value == 0 or value < -1, f"--{name} is {value}, but must be at least 1, or -1."))
     has_eval_dataset = config.eval_dataset is not None
-    expands, has_adapter = "llama_pro" in config.train_type, config.train_type.endswith(("lora", "dora"))
+    expands = "llama_pro" in config.train_type
     return rules + [
         (has_eval_dataset and config.eval_fraction > 0, "Give --eval_dataset or --eval_fraction, not both."),
         (
@@ -176,7 +181,7 @@ def _rules(config: "Config") -> list[tuple[bool, str]]:
             "LLaMA-Pro needs one of --expansion_rate and --llama_pro_path.",
         ),
         (
-            bool(config.init_adapter) and not has_adapter,
+            bool(config.init_adapter) and not config.has_adapter,
             f"--train_type {config.train_type} has no adapter. Leave out --init_adapter.",
         ),
         (expands and config.train_special_tokens, "LLaMA-Pro cannot train single rows. Use --train_embeddings true."),

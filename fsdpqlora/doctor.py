@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['doctor']
 
-# %% ../nbs/11_doctor.ipynb #9dd5f00d
+# %% ../nbs/11_doctor.ipynb #004401a9
 import os
 import platform
 from functools import partial
@@ -16,11 +16,10 @@ import torch
 from .config import Config
 from .errors import RunFailed, gib
 from .folder import RunFolder
-from .machine import disk_of
+from .machine import disk_of, library_versions
 from .planning.job import find_resources
 from .runs.background import run_errand
 from .runs.processes import Orders
-from .runs.starting import library_versions
 from .weights.formats import quantize
 from .weights.linear import QuantizedLinear
 

@@ -4,18 +4,21 @@
 
 # %% auto #0
 __all__ = ['HEAP_LIMIT', 'CUDA_CONTEXT', 'cgroup_folders', 'counters', 'oom_kills', 'Limit', 'slurm_limit', 'host_limit',
-           'usable_cores', 'cpu_has_bf16', 'home', 'disk_of', 'Gpu', 'find_gpus', 'described_gpus', 'trim_heap']
+           'usable_cores', 'cpu_has_bf16', 'home', 'disk_of', 'Gpu', 'find_gpus', 'described_gpus', 'library_versions',
+           'trim_heap']
 
-# %% ../nbs/05_machine.ipynb #b5ba6f0d
+# %% ../nbs/05_machine.ipynb #2e0d45d2
 import ctypes
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from .errors import GIB, Refused
@@ -193,6 +196,17 @@ def described_gpus(description: str) -> tuple[Gpu, ...]:
     if not match:
         raise Refused(f"--gpus cannot be {description!r}. Write the count and the GiB of each card, such as 2x24.")
     return (Gpu(f"{match[2]} GiB card", int(float(match[2]) * GIB), not match[3]),) * int(match[1])
+
+# %% ../nbs/05_machine.ipynb #3ae848bd
+def library_versions() -> dict[str, str]:
+    """The versions that a bug report needs."""
+    found = {"python": platform.python_version()}
+    for name in ("fsdpqlora", "torch", "transformers", "bitsandbytes", "peft", "accelerate", "datasets"):
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            found[name] = "not installed"
+    return found
 
 # %% ../nbs/05_machine.ipynb #5c02f0e0
 def trim_heap() -> None:

@@ -62,7 +62,7 @@ RESUMABLE += ["eval_steps", "save_steps", "dataset", "eval_dataset", "image_fold
 RESUMABLE += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
 RESUMABLE += ["tokens_per_pass", "sharding_strategy"]
 
-# %% ../nbs/03_options.ipynb #10d58456
+# %% ../nbs/03_options.ipynb #52fbc553
 def needless(config: Config) -> list[str]:
     """A line for each option that was set and changes nothing."""
     kind, cycles = config.train_type, config.profile
@@ -72,7 +72,7 @@ def needless(config: Config) -> list[str]:
         (["low_memory"], True, "no process ever holds the model"),
         (["loading_workers"], True, "the ranks share the quantizing, and do it once"),
         (["reentrant_checkpointing"], True, "recomputation is never reentrant, and saves as much memory"),
-        (adapter_options, not kind.endswith(("lora", "dora")), f"{kind} trains no adapter"),
+        (adapter_options, not config.has_adapter, f"{kind} trains no adapter"),
         (["train_embeddings", "train_special_tokens"], kind == "full", "full trains every weight"),
         (["expansion_rate", "llama_pro_path"], "llama_pro" not in kind, f"{kind} adds no blocks"),
         (["grad_norm"], not config.apply_gradient_clipping, "--apply_gradient_clipping is false"),

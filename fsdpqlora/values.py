@@ -65,7 +65,7 @@ def parse_fields(options: Any) -> None:
     for field in fields(options):
         setattr(options, field.name, parse_value(field.name, getattr(options, field.name), field.type))
 
-# %% ../nbs/01_values.ipynb #56014afc
+# %% ../nbs/01_values.ipynb #bb88de84
 def unknown_option(name: str, known: list[str]) -> Refused:
     """The refusal for a misspelt option."""
     close = get_close_matches(name.replace("-", "_"), known, n=1)
@@ -73,7 +73,7 @@ def unknown_option(name: str, known: list[str]) -> Refused:
     return Refused(f"There is no option --{name}. {hint}")
 
 
-def describe_options(options: type) -> dict[str, str]:
+def describe_options(options: type, with_defaults: bool = True) -> dict[str, str]:
     """The help of each field of an options class, from the comment beside it."""
     from fastcore.docments import docments
 
@@ -82,6 +82,6 @@ def describe_options(options: type) -> dict[str, str]:
         field = options.__dataclass_fields__[name]  # type: ignore[attr-defined]
         choices = [kind for kind in _alternatives(field.type) if kind is bool or get_origin(kind) is Literal]
         notes = [f"takes {accepted_values(field.type)}"] if choices else []
-        notes += [] if field.default in (None, "") else [f"default: {str(field.default).lower()}"]
+        notes += [] if field.default in (None, "") or not with_defaults else [f"default: {str(field.default).lower()}"]
         helps[name] = comment + (f" [{'; '.join(notes)}]" if notes else "")
     return helps

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['economize', 'is_packed_part', 'mapped_rows', 'follow_blocks']
 
-# %% ../../nbs/model/09_passes.ipynb #dd7da59a
+# %% ../../nbs/model/09_passes.ipynb #ac27831f
 import mmap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..machine import trim_heap
+from ..machine import HEAP_LIMIT, trim_heap
 from ..ranks import local, pulse
 
 # %% ../../nbs/model/09_passes.ipynb #92c80a70
@@ -59,7 +59,7 @@ def economize(block: nn.Module, recompute: bool, offload: bool) -> None:
 
     block.forward = lean_forward
 
-# %% ../../nbs/model/09_passes.ipynb #cb25ba08
+# %% ../../nbs/model/09_passes.ipynb #856731d3
 def is_packed_part(name: str) -> bool:
     """Whether a parameter is a frozen layer's codes or scales."""
     return name.rpartition(".")[2] in ("codes", "scales")
@@ -77,14 +77,15 @@ def mapped_rows(block: nn.Module) -> list[Tensor]:
 
 
 def follow_blocks(blocks: list[nn.Module]) -> None:
-    """Beat at each block of a pass, in both directions, and read ahead."""
+    """At each block of a pass, in both directions: beat, read ahead, and after a large block trim the heap."""
     rows, reader = dict(enumerate(map(mapped_rows, blocks))), ThreadPoolExecutor(1)
+    is_large = sum(parameter.nbytes for parameter in blocks[0].parameters()) > HEAP_LIMIT
 
     def reached(upcoming: int, *_: Any) -> None:
         pulse.beat()
         if rows.get(upcoming):
             reader.submit(_touch, rows[upcoming])
-        if rows[0]:
+        if is_large:
             trim_heap()
 
     def watch_backward(index: int, block: nn.Module, inputs: Any, output: Any) -> None:

@@ -65,7 +65,7 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
     follow_blocks(list(blocks.values()))
     return model
 
-# %% ../../nbs/results/01_generate.ipynb #f89bcd9a
+# %% ../../nbs/results/01_generate.ipynb #7a993003
 def _processors(sampling: Sampling) -> LogitsProcessorList:
     found = [RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)]
     if sampling.temperature:
@@ -95,10 +95,7 @@ def new_tokens(
         pictures = {"pixel_values": pixels.to(settings.device)} if pixels is not None and cache is None else {}
         with torch.autocast(settings.device, dtype, enabled=dtype != torch.float32):
             output = model(input_ids=unseen, use_cache=True, logits_to_keep=1, **{cache_name: cache}, **pictures)
-        scores, cache = (
-            processors(ids, output.logits[:, -1].float()),
-            output.get("cache", output.get("past_key_values")),
-        )
+        scores, cache = processors(ids, output.logits[:, -1].float()), output.get(cache_name)
         token = (
             scores.softmax(-1).multinomial(1, generator=generator) if sampling.temperature else scores.argmax(-1, True)
         )

@@ -89,7 +89,7 @@ def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callab
 
     return side
 
-# %% ../../nbs/results/00_tuned.ipynb #0f3b1d12
+# %% ../../nbs/results/00_tuned.ipynb #040a5cd4
 def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     """The model that a run trained on, which may have moved to `model_name`."""
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
@@ -116,10 +116,12 @@ def _of_run(folder: RunFolder, model_name: str | None) -> Tuned:
 
 
 def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tuned:
-    """What `source` names. Of `options`, this takes out those that say where the base is and how it is kept."""
-    model_name, kept_as = (options or {}).pop("model_name", None), {}
-    for name in (options or {}).keys() & {"train_type", "n_bits"}:
-        kept_as[name] = (options or {}).pop(name)
+    """What `source` names. Of `options`, this reads those that say where the base is and how it is kept."""
+    options = options or {}
+    model_name, kept_as = (
+        options.get("model_name"),
+        {name: options[name] for name in ("train_type", "n_bits") if name in options},
+    )
     if RunFolder(source).record.exists():
         if kept_as:
             raise Refused(f"A run knows its own --{next(iter(kept_as))}. Leave that option out.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan', 'preview', 'train', 'resume']
 
-# %% ../../nbs/runs/18_api.ipynb #ffdddb73
+# %% ../../nbs/runs/18_api.ipynb #f28e7db4
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from ..options import RESUMABLE
 from ..planning.job import find_resources, prepare
 from ..planning.plan import Plan, make_plan
 from .background import release
-from .nodes import is_spare_task, start_follower, with_launcher
+from .nodes import given_options, is_spare_task, start_follower, with_launcher
+from .resuming import resume_run
 from .run import Run
-from .starting import resume_run, start_run
+from .starting import start_run
 from .views import block_on, follow_in_background, in_notebook, outcome, say
 from ..values import parse_value
 
@@ -37,9 +38,10 @@ def preview(model_name: str | Config, dataset: Any = None, rows: int = 3, **opti
     job = prepare(make_config(model_name, dataset, **options), for_real=False)
     return preview_of(job.corpus, load_tokenizer(job.base.checkpoint.folder), rows)
 
-# %% ../../nbs/runs/18_api.ipynb #ff0f0997
+# %% ../../nbs/runs/18_api.ipynb #68bba60d
 def _make_way() -> None:
-    if is_spare_task():  # The first on this machine starts all of its ranks
+    if is_spare_task():
+        say("The first task on this machine starts all of its ranks, so this one has nothing to do.")
         raise SystemExit(0)
     release()
 
@@ -59,9 +61,9 @@ def train(model_name: str | Config, dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
     config = Config(**with_launcher(vars(make_config(model_name, dataset, **options))))
     _make_way()
-    usual = vars(Config("unnamed", optimizer=config.optimizer)) | {"optimizer": Config.optimizer}
-    given = [name for name in usual.keys() - {"dataset", "eval_dataset"} if getattr(config, name) != usual[name]]
-    return _attend(start_follower(config, given) if config.node_rank else start_run(config), config.detach)
+    return _attend(
+        start_follower(config, given_options(config)) if config.node_rank else start_run(config), config.detach
+    )
 
 
 def resume(run: str | Path, **options: Any) -> Run:

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/runs/16_launch.ipynb #8673cb02
+# %% ../../nbs/runs/16_launch.ipynb #7c3f0d1f
+import io
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,30 @@ import cloudpickle
 
 from ..folder import RunFolder
 from ..planning.job import find_resources
-from ..ranks import this_rank
+from ..ranks import pulse, this_rank
 from .background import release, run_errand
 from .errands import errand_config
 from .nodes import node_orders
 
-# %% ../../nbs/runs/16_launch.ipynb #a295bb13
+# %% ../../nbs/runs/16_launch.ipynb #86daf049
+class _Relay(io.TextIOBase):
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.unsent = folder, ""
+
+    def write(self, text: str) -> int:
+        *lines, self.unsent = (self.unsent + text).split("\n")
+        for line in lines:
+            self.folder.notify(line) if this_rank() == 0 else print(line, file=sys.stderr)
+        pulse.beat()
+        return len(text)
+
+
 def _call(function: Callable[..., Any], arguments: tuple, results: Path, folder: RunFolder) -> None:
-    (results / str(this_rank())).write_bytes(cloudpickle.dumps(function(*arguments)))
-    sys.stdout.flush()
-    if this_rank() == 0 and (printed := folder.rank_file(0, "log").read_text(errors="replace").rstrip()):
-        folder.notify(printed)
+    pulse.beat(phase="run")
+    with redirect_stdout(_Relay(folder)) as relay:  # type: ignore[type-var]
+        result = function(*arguments)
+        relay.write("\n" * bool(relay.unsent))
+    (results / str(this_rank())).write_bytes(cloudpickle.dumps(result))
 
 
 def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
@@ -35,7 +50,9 @@ def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> lis
 
     The options are `world_size`, `device`, `host_gib` and `hang_seconds`.
     """
-    config = errand_config("none", options, ["device", "world_size", "host_gib", "hang_seconds"])
+    config = errand_config(
+        "none", {"hang_seconds": sys.maxsize} | options, ["device", "world_size", "host_gib", "hang_seconds"]
+    )
     release()
     resources = find_resources(config)
     orders = node_orders(config, "cuda" if resources.gpus else "cpu", resources.ranks(config))

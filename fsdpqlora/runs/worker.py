@@ -5,13 +5,10 @@
 # %% auto #0
 __all__ = ['training_task']
 
-# %% ../../nbs/runs/10_worker.ipynb #be23e0c9
-import shutil
+# %% ../../nbs/runs/10_worker.ipynb #b7559653
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -35,12 +32,19 @@ from ..model.recipe import Recipe
 from ..model.tensors import stored_tensors
 from ..model.vocabulary import untrained_tokens
 from ..planning.job import Job
-from ..ranks import compute_dtype, from_all_ranks, from_rank_0, pulse, sum_over_ranks, this_rank, whole
-from ..results.merge import Merger, write_model, write_tokenizer
+from ..ranks import compute_dtype, from_rank_0, pulse, sum_over_ranks, this_rank
+from ..results.merge import write_tokenizer
 from ..results.sharing import model_card
+from ..results.whole import save_model
 from .reporting import Report, reporter
 from ..settings import Settings
-from ..training.checkpoints import load_checkpoint, newest_checkpoint, save_checkpoint, trained_tensors
+from fsdpqlora.training.checkpoints import (
+    is_shared,
+    load_checkpoint,
+    newest_checkpoint,
+    save_checkpoint,
+    trained_tensors,
+)
 from ..training.loop import Learner, fit
 from ..training.profiling import profiled
 from ..training.state import TrainingState, new_state
@@ -75,20 +79,7 @@ def _adapter_with_tokens(job: Job, store: Store, folder: RunFolder) -> AdapterCo
         _notify(folder, "Every special token in the data has trained rows already, so those stay frozen.")
     return adapter
 
-# %% ../../nbs/runs/10_worker.ipynb #92a745ea
-def _is_shared(saves: Path) -> bool:
-    """Whether every rank sees rank 0's folder of checkpoints."""
-    marker = saves / from_rank_0(f"seen-{uuid4().hex}")
-    if this_rank() == 0:
-        saves.mkdir(exist_ok=True)
-        marker.touch()
-    from_all_ranks(None)
-    shared = all(from_all_ranks(marker.exists()))
-    if this_rank() == 0:
-        marker.unlink()
-    return shared
-
-
+# %% ../../nbs/runs/10_worker.ipynb #bfbf398d
 def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool) -> None:
     path, complaints = from_rank_0(newest_checkpoint(saves) if this_rank() == 0 else None)
     if path:
@@ -99,29 +90,7 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
         )
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
-# %% ../../nbs/runs/10_worker.ipynb #74b637bc
-def _save_model(job: Job, state: TrainingState, settings: Settings, folder: RunFolder) -> None:
-    def gathered(name: str, like: Any = None) -> Tensor:
-        return whole(state.parameters[name]).cpu()
-
-    merger, aside = Merger(job.base, gathered), folder.checkpoints / "unfinished"
-    if this_rank() != 0:
-        for name in filter(merger.tensors.is_trained, merger.tensors.slots):
-            gathered(file_name(name))
-        return
-    for old in [folder.path / "config.json", *folder.path.glob("model*.safetensors*")]:  # The checkpoint has it all
-        old.unlink(missing_ok=True)
-    shutil.rmtree(aside, ignore_errors=True)  # What a killed attempt left
-    write_model(
-        merger, job.base.checkpoint.folder, aside, str(compute_dtype(settings.precision)).removeprefix("torch.")
-    )
-    for file in sorted(
-        aside.iterdir(), key=lambda file: file.name == "config.json"
-    ):  # Last, as the mark of a whole model
-        file.replace(folder.path / file.name)
-    aside.rmdir()
-
-# %% ../../nbs/runs/10_worker.ipynb #57a20256
+# %% ../../nbs/runs/10_worker.ipynb #08fba144
 def _check_expansion(initial: dict[str, Tensor], recipe: Recipe, store: Store) -> None:
     tensors = stored_tensors(recipe.skeleton(store.path), recipe, store)
     for name in tensors.slots:
@@ -163,7 +132,7 @@ def training_task(job: Job, settings: Settings, folder: RunFolder, saves: Path |
 
 def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report: Report) -> str:
     (learner, state, adapter), config = _load(job, settings, folder), job.config
-    schedule, shared = job.schedule(settings.world_size), _is_shared(saves)
+    schedule, shared = job.schedule(settings.world_size), is_shared(saves)
     _restore(state, folder, saves, shared)
     saved_step, next_save = state.step, time.monotonic() + 180
 
@@ -198,7 +167,10 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
     steps.close()
     save()
     pulse.beat(phase="save")
-    save_adapter(state.parameters, adapter, folder.path) if adapter else _save_model(job, state, settings, folder)
+    if adapter:
+        save_adapter(state.parameters, adapter, folder.path)
+    else:
+        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder)
     if this_rank() == 0:
         (folder.path / "README.md").write_text(model_card(folder))
     return "finished" if state.step >= schedule.steps else "stopped"

@@ -1,0 +1,50 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 900px
+
+website:
+  title: fsdpqlora
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 2
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents: tutorials/*.ipynb
+      - section: Manual
+        contents:
+          - docs/python.md
+          - reference/options.ipynb
+          - docs/planning.md
+          - docs/data.md
+          - docs/training.md
+          - docs/runs.md
+          - docs/machines.md
+          - docs/failures.md
+          - docs/results.md
+          - docs/migrating.md
+          - docs/formats.md
+          - docs/benchmarks.md
+      - CONTRIBUTING.md
+      - section: Source
+        contents:
+          - section: Top level
+            contents: /[0-9]*.ipynb
+          - auto: weights
+          - auto: data
+          - auto: model
+          - auto: training
+          - auto: planning
+          - auto: results
+          - auto: runs
