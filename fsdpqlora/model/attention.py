@@ -19,7 +19,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..weights.linear import autocast_input
 
-# %% ../../nbs/model/03_attention.ipynb #cb243b1d
+# %% ../../nbs/model/03_attention.ipynb #66b9b48c
 @dataclass
 class RowBounds:
     """The lengths of the rows in a packed sequence."""
@@ -36,10 +36,10 @@ class RowBounds:
 def _attend_row(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
     length = q.shape[2]
     if softcap is None and (window is None or length <= window):
-        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=q.is_cpu)
     visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
     if softcap is None:
-        return nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
+        return nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, enable_gqa=q.is_cpu)
     scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
     return scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
 
@@ -65,7 +65,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """Causal attention within each row, in the form that transformers calls."""
     q, k, v = map(autocast_input, (query, key, value))
-    if (repeats := q.shape[1] // k.shape[1]) > 1:
+    if (repeats := q.shape[1] // k.shape[1]) > 1 and (softcap or not q.is_cpu):  # The CPU's kernel shares heads itself
         k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     if softcap is None and _has_flash(q, v):

@@ -51,7 +51,7 @@ def _activations(work: Workload, settings: Settings) -> float:
     inputs = 0 if on_host else recomputed * _block_inputs(work, settings)
     return passing + inputs + max(size.blocks - recomputed, 1) * kept_bytes(work, settings)
 
-# %% ../../nbs/planning/01_forecast.ipynb #90e41879
+# %% ../../nbs/planning/01_forecast.ipynb #77f30bd4
 Causes = dict[str, float]
 
 
@@ -98,7 +98,7 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         "weights": weights,
         **_state((work.trained - _offloaded_training(work, settings)) / settings.shards, work),
         "activations": _activations(work, settings),
-        "loss": logits * (16 if size.capped else 12) + 3 * _block_inputs(work, settings),
+        "loss": logits * (16 if size.capped else 8) + 3 * _block_inputs(work, settings),
         "buffers": _buffers(work, settings),
     }
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_collective', 'interface_towards', 'rank_main', 'main']
 
-# %% ../../nbs/runs/03_launcher.ipynb #cf5ca914
+# %% ../../nbs/runs/03_launcher.ipynb #9e95ad45
 import faulthandler
 import gc
 import importlib
@@ -19,6 +19,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cloudpickle
 import psutil
@@ -40,7 +41,7 @@ def check_collective(device: str) -> None:
     if not (ones == rank_count()).all():
         raise RuntimeError("A test collective gave a wrong sum. On GPUs, set NCCL_P2P_DISABLE=1 and start again.")
 
-# %% ../../nbs/runs/03_launcher.ipynb #1719d466
+# %% ../../nbs/runs/03_launcher.ipynb #1fea8d8d
 def _report(channel: int, **message: Any) -> None:
     os.write(channel, json.dumps(message).encode())
 
@@ -96,7 +97,9 @@ def rank_main(path: Path, task: Path, orders: Orders, channel: int) -> None:
     folder, rank = RunFolder(path), int(os.environ["RANK"])
     try:
         _settle_in(folder, rank, orders.world_size)
-        load_bitsandbytes()
+        # bitsandbytes compiles fallbacks that we never call, and loading the compiler would cost each rank a second
+        with patch("torch.compile", lambda function=None, **options: function or (lambda function: function)):
+            load_bitsandbytes()
         function = cloudpickle.loads(task.read_bytes())
         _join(orders, rank)
         check_collective(orders.device)

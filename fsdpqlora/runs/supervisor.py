@@ -37,11 +37,11 @@ from .link import Link, outcome_elsewhere
 from .memory import Meter
 from .processes import Orders, error_report, is_alive, python_command, send_signal
 
-# %% ../../nbs/runs/06_supervisor.ipynb #87a3d389
+# %% ../../nbs/runs/06_supervisor.ipynb #17f882e2
 def _environment(orders: Orders) -> dict[str, str]:
     defaults = {
         "MALLOC_MMAP_THRESHOLD_": str(HEAP_LIMIT),
-        "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(2**40),  # The ranks choose when to trim
         "THP_MEM_ALLOC_ENABLE": "1",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # The launcher must not touch the driver before it forks

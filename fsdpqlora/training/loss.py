@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['logit_transform', 'is_packed', 'chunk_tokens', 'summed_loss']
 
-# %% ../../nbs/training/00_loss.ipynb #aa1f9f65
+# %% ../../nbs/training/00_loss.ipynb #5b8705d0
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..data.batching import Batch
@@ -36,7 +36,7 @@ def logit_transform(answers: Tensor) -> Callable[[Tensor], Tensor]:
         raise Refused("This architecture changes its logits in a way that we cannot reproduce. Choose another model.")
     return transform
 
-# %% ../../nbs/training/00_loss.ipynb #5773bac2
+# %% ../../nbs/training/00_loss.ipynb #3a44893a
 def is_packed(model: PreTrainedModel) -> bool:
     """Whether the model takes packed passes."""
     return model.config.get_text_config()._attn_implementation == PACKED
@@ -63,6 +63,17 @@ def _head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
         head.stand_in = head.hidden = None
 
 
+def _cross_entropy(logits: Tensor, labels: Tensor, gradient_scale: float | None) -> Tensor:
+    """The summed loss. Its gradient is made in the logits' own memory, where autograd would make three copies."""
+    values = logits.detach()
+    values -= values.amax(dim=1, keepdim=True)
+    picked = values.gather(1, labels[:, None])
+    totals = values.exp_().sum(dim=1, keepdim=True)
+    if gradient_scale is not None:
+        logits.backward(values.scatter_add_(1, labels[:, None], -totals).mul_(gradient_scale / totals))
+    return (totals.log() - picked).sum()
+
+
 def summed_loss(
     model: PreTrainedModel,
     batch: Batch,
@@ -80,12 +91,10 @@ def summed_loss(
         for chunk, labels in zip(hidden.detach().split(size), batch.labels.split(size), strict=True):
             with autocast:
                 logits = head.logits(chunk.requires_grad_(learning))
-            loss = nn.functional.cross_entropy(head.transform(logits.float()), labels, reduction="sum") * batch.weight
+            logits = head.transform(logits.float())
+            total += batch.weight * _cross_entropy(logits, labels, gradient_scale and gradient_scale * batch.weight)
             del logits
-            total += loss.detach()
-            if learning:
-                (loss * gradient_scale).backward()
-                gradients.append(chunk.grad)
+            gradients.append(chunk.grad)
             pulse.beat()
         if learning:
             hidden.backward(torch.cat(gradients))
