@@ -30,16 +30,17 @@ TUNINGS = {  # name: (processes, rows in a pass, options)
 }
 
 
-def ours(model, dataset, **options):
+def ours(model, dataset, metered=False, **options):
     """Each step's metrics, the peak held GiB, and the seconds from the command to the first step."""
     output, started = scratch(), time.time()
-    held = peak_held_gib("train", model, *flags(dataset=dataset, output_dir=output, lora_rank=LORA_RANK, **options))
+    words = flags(dataset=dataset, output_dir=output, lora_rank=LORA_RANK, **options)
+    held = peak_held_gib("train", model, *words, metered=metered)
     samples = map(json.loads, (output / "memory.jsonl").read_text().splitlines())
     began = next((sample["time"] for sample in samples if sample["phase"] == "train"), time.time())
     return fsdpqlora.Run(output).metrics, held, began - started
 
 
-def peer(plan, processes, pass_rows, options):
+def peer(plan, processes, pass_rows, options, metered=False):
     """The same for the peer, on the steps that `plan` would take."""
     corpus, schedule, output = plan.job.corpus, plan.job.schedule(plan.settings.world_size), scratch()
     steps = [sorted(schedule.rows(step), key=corpus.lengths.__getitem__) for step in range(1, schedule.steps + 1)]
@@ -59,7 +60,7 @@ def peer(plan, processes, pass_rows, options):
     command = ["env", f"OMP_NUM_THREADS={max(1, usable_cores() // processes)}", sys.executable]
     command += ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] * (processes > 1)
     started = time.time()
-    held = peak_held_gib(Path(__file__).with_name("peer_trl.py"), output / "job.json", command=command)
+    held = peak_held_gib(Path(__file__).with_name("peer_trl.py"), output / "job.json", command=command, metered=metered)
     timed = json.loads((output / "steps.json").read_text())
     tokens = [int(corpus.lengths[rows].sum()) for rows in steps]
     return [line | {"tokens": n} for line, n in zip(timed, tokens, strict=True)], held, timed[0]["began"] - started
@@ -105,7 +106,10 @@ def memory(shape="7b", layers=32):
     for ranks in (1, 2)[: torch.cuda.device_count() or 2]:
         options = {"context_length": 8, "world_size": ranks, "max_steps": 2}
         plan = fsdpqlora.plan(model, "dummy", **options)
-        found = {"fsdpqlora": ours(model, "dummy", **options), "TRL": peer(plan, ranks, 1, {})}
+        found = {
+            "fsdpqlora": ours(model, "dummy", metered=True, **options),
+            "TRL": peer(plan, ranks, 1, {}, metered=True),
+        }
         for name, (steps, held, start) in found.items():
             print_row(name, ranks, held, round(start), [round(line["seconds"]) for line in steps])
 

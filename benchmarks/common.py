@@ -94,17 +94,20 @@ def _held(process: psutil.Process) -> int:
     return total * 1024
 
 
-def peak_held_gib(*arguments: object, command: list[str] = COMMAND) -> float:
-    """Run `fsdpqlora ARGUMENTS`, or another command, and return the peak held memory of all its processes."""
+def peak_held_gib(*arguments: object, command: list[str] = COMMAND, metered: bool = True) -> float:
+    """Run `fsdpqlora ARGUMENTS`, or another command, and return the peak held memory of all its processes.
+
+    The meter takes a fifth of a core, which stalls threads that wait for each other. A timed run does without it.
+    """
     log, peak = scratch() / "log", 0
     with log.open("w") as file:
         process = psutil.Popen([*command, *map(str, arguments)], stdout=file, stderr=subprocess.STDOUT)
-    while process.poll() is None:
+    while metered and process.poll() is None:
         started = time.monotonic()
         with suppress(psutil.NoSuchProcess):
             peak = max(peak, _held(process))
         time.sleep(max(0.03, 5 * (time.monotonic() - started)))
-    if process.returncode:
+    if process.wait():
         raise RuntimeError(log.read_text()[-3000:])
     return peak / 2**30
 

@@ -1,4 +1,6 @@
-"""A step beside its bare matrix products: `python benchmarks/floor.py [SHAPE LAYERS TOKENS]` (1b 22 512).
+"""A step beside its bare matrix products.
+
+    python benchmarks/floor.py [SHAPE LAYERS TOKENS PRECISION]   # 1b 22 512 auto
 
 The floor is the products that the step must make, on weights that are ready: each block's Linears and the head forward
 and backward, and the adapters'. It leaves out attention, dequantizing and everything that is done value by value.
@@ -53,14 +55,16 @@ def floor_seconds(model, tokens, **like):
 if __name__ == "__main__":
     use_scratch_home()
     print_machine()
-    shape, layers, tokens = sys.argv[1:] or ("1b", 22, 512)
+    shape, layers, tokens, precision = sys.argv[1:] or ("1b", 22, 512, "auto")
     store, output = deep_store(shape, int(layers)), scratch()
     options = flags(context_length=int(tokens) // 2, batch_size=2, max_steps=4, lora_rank=LORA_RANK, world_size=1)
-    peak_held_gib("train", store, *options, *flags(dataset="dummy", output_dir=output))
+    peak_held_gib(
+        "train", store, *options, *flags(dataset="dummy", precision=precision, output_dir=output), metered=False
+    )
     settings = json.loads((output / "run.json").read_text())["plan"]["settings"]
     step = statistics.median(line["seconds"] for line in Run(output).metrics[1:])
     floor = floor_seconds(
         skeleton(store), int(tokens), device=settings["device"], dtype=compute_dtype(settings["precision"])
     )
-    print_row("step, s", "floor, s", "share of the floor's rate", "recomputed blocks")
-    print_row(step, floor, f"{floor / step:.0%}", settings["recomputed_blocks"])
+    print_row("precision", "step, s", "floor, s", "share of the floor's rate", "recomputed blocks")
+    print_row(settings["precision"], step, floor, f"{floor / step:.0%}", settings["recomputed_blocks"])

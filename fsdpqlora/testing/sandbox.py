@@ -54,6 +54,7 @@ def preload(cells: Any) -> None:
     importlib.import_module("peft")
     importlib.import_module("fsdpqlora.runs.api")
     torch.set_num_threads(1)  # Notebooks run side by side, and threads that wait for each other would spin
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # As would those of the ranks that they start
 
 
 @contextmanager

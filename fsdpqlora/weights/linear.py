@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..machine import HEAP_LIMIT
 from .formats import GROUP, Parts, dequantize, group_count
 
 # %% ../../nbs/weights/04_linear.ipynb #bd3062d4
-TILE = 2**20  # Weights that a CPU expands at once
+TILE = 2**20  # Weights that a CPU works through at once
+_PRODUCT_BYTES = HEAP_LIMIT * 15 // 16  # A product gains from the largest tile that needs no fresh pages
 
 RowMaker = Callable[..., Tensor]  # (start, stop, like, *stored) -> those rows, with the type and device of `like`
 
@@ -35,7 +37,7 @@ class FrozenProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, n_rows: int, make_rows: RowMaker, *stored: Tensor) -> Tensor:
         ctx.save_for_backward(*stored)
         ctx.make_rows, ctx.n_columns = make_rows, x.shape[-1]
-        ctx.spans = [(0, n_rows)] if x.is_cuda else list(tiles(n_rows, x.shape[-1]))
+        ctx.spans = [(0, n_rows)] if x.is_cuda else list(tiles(n_rows, x.shape[-1], _PRODUCT_BYTES // x.itemsize))
         if len(ctx.spans) == 1:
             return x @ make_rows(0, n_rows, x, *stored).T
         output = x.new_empty(*x.shape[:-1], n_rows)
