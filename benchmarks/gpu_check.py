@@ -276,8 +276,11 @@ if __name__ == "__main__":
     print_machine()
     print(torch.cuda.get_device_name() if ON_GPU else "No GPU: only the checks that a CPU can make.")
     failed = []
+    environment = os.environ | {
+        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    }
     for name in sys.argv[1:] or CHECKS:
         print(f"\n{name}: {CHECKS[name].__doc__}", flush=True)
-        environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
         failed += [name] * bool(subprocess.run([sys.executable, __file__, "--here", name], env=environment).returncode)
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

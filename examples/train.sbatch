@@ -21,7 +21,8 @@ else
         --output_dir "$run" "$@"
 fi
 
-# A failure has ended the script already. A run that is merely unfinished goes back in the queue.
-if [ "$(python -c 'import sys, fsdpqlora; print(fsdpqlora.Run(sys.argv[1]).state)' "$run")" = stopped ]; then
+# A failure has ended the script already. A run that SLURM stopped goes back in the queue; one that you stopped does not.
+state=$(python -c 'import sys, fsdpqlora; print(fsdpqlora.Run(sys.argv[1]).state)' "$run")
+if [ "$state" = stopped ] && grep -q SIGTERM "$run/logs/stop"; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

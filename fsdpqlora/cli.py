@@ -27,8 +27,13 @@ class _Command:
     positional: list[str] = field(default_factory=list)
     options: list[str] = field(default_factory=list)
 
+    @property
+    def flags(self) -> list[str]:
+        """Its options, but for the one that takes a function."""
+        return [option for option in self.options if option != "map_row"]
 
-_ALL = [name for name in Config.__dataclass_fields__ if name != "map_row"]
+
+_ALL = list(Config.__dataclass_fields__)
 _EXTRA = {
     "json": "Print one JSON object",
     "rows": "Rows to show (default: 3)",
@@ -72,10 +77,12 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         sub = commands.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
         if arguments[:1] != [name]:
             continue
-        helps = describe_options(Config) | (describe_options(Sampling) if name == "generate" else {}) | _EXTRA
+        helps = describe_options(Config, with_defaults=name not in ("resume", "evaluate"))  # Which are the run's
+        helps |= (describe_options(Sampling) if name == "generate" else {}) | _EXTRA
+        helps |= {"output_dir": "The run folder (default: demo-output)"} if name == "demo" else {}
         for positional in command.positional:
             sub.add_argument(positional.rstrip("?"), nargs="?" if "?" in positional else None)
-        for option in (option for option in command.options if option != "map_row"):
+        for option in command.flags:
             style: dict[str, Any] = {"action": "append"} if option in ("prompt", "image") else {}
             if option in ("json", "compare", "force", "detach", "overwrite"):
                 style = {"nargs": "?", "const": "true"}
@@ -83,7 +90,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     known, unknown = parser.parse_known_args(arguments)
     for word in unknown:
         if word.startswith("-"):
-            raise unknown_option(word.lstrip("-").partition("=")[0], _COMMANDS[known.command].options)
+            raise unknown_option(word.lstrip("-").partition("=")[0], _COMMANDS[known.command].flags)
         raise Refused(f"{word!r} belongs to no flag. Put quotes around a value that has spaces or a *.")
     return known.command, {key: value for key, value in vars(known).items() if value is not None and key != "command"}
 

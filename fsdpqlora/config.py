@@ -140,7 +140,7 @@ class Config:
     def __post_init__(self) -> None:
         parse_fields(self)
         if self.wd is None:
-            self.wd = 0.1 if self.optimizer == "adamw" else 0.0
+            self.wd = _default_decay(self.optimizer)
         if isinstance(self.lora_target_modules, list):
             self.lora_target_modules = ",".join(self.lora_target_modules)
         for broken, message in _rules(self):
@@ -153,6 +153,10 @@ class Config:
         return self.train_type.endswith(("lora", "dora"))
 
 # %% ../nbs/02_config.ipynb #ed6e56fa
+def _default_decay(optimizer: str | None) -> float:
+    return 0.1 if optimizer == "adamw" else 0.0
+
+
 def _rules(config: "Config") -> list[tuple[bool, str]]:
     given = {name: value for name, value in vars(config).items() if isinstance(value, int | float)}
     rules = [(not config.model_name, "Name a model with --model_name: a hub name or a folder.")]
@@ -199,4 +203,6 @@ def make_config(model_name: "str | Config", /, dataset: Any = None, **options: A
     for name in options.keys() - set(known):
         raise unknown_option(name, known)
     base = vars(model_name) if isinstance(model_name, Config) else {"model_name": model_name}
+    if "optimizer" in options and base.get("wd") == _default_decay(base.get("optimizer")):
+        base = base | {"wd": None}  # It came with the optimizer
     return Config(**base | ({} if dataset is None else {"dataset": dataset}) | options)

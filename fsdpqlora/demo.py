@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from .config import make_config
-from .errors import printable
+from .errors import Refused, printable
+from .folder import RunFolder
 from .planning.job import find_resources
 from .runs.api import train
 from .runs.serving import generate
@@ -36,8 +37,11 @@ def demo_rows() -> list[dict[str, str]]:
 def demo(output_dir: str | Path = "demo-output", device: str = "auto") -> dict[str, Any]:
     """Tune on the GPUs there are, or else on two CPU ranks, and answer a held-out question before and after."""
     ranks = len(find_resources(make_config(MODEL, device=device)).gpus) or 2
-    options = {"lora_rank": 16, "lora_alpha": 32, "lr": 1e-3, "max_steps": 16, "batch_size": max(1, 4 // ranks)}
-    run = train(MODEL, demo_rows(), output_dir=output_dir, overwrite=True, device=device, world_size=ranks, **options)
+    options = {"model_name": MODEL, "lora_rank": 16, "lora_alpha": 32, "lr": 1e-3, "max_steps": 16}
+    if (folder := RunFolder(output_dir)).record.exists() and not options.items() <= folder.read()["config"].items():
+        raise Refused(f"{folder.path} holds a run that is not a demo. Choose another --output_dir.")
+    config = make_config(MODEL, demo_rows(), output_dir=output_dir, overwrite=True, device=device, **options)
+    run = train(config, world_size=ranks, batch_size=max(1, 4 // ranks))
     if run.state != "finished":
         raise KeyboardInterrupt
     replies = generate(run.path, HELD_OUT, compare=True, stream=False, max_new_tokens=40, device=device)

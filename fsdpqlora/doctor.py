@@ -48,6 +48,6 @@ def doctor(device: str = "auto") -> None:
     print(f"/dev/shm: {gib(disk_of(Path('/dev/shm'))[1])} free")
     for index, gpu in enumerate(resources.gpus):
         print(f"GPU {index}: {gpu.name}, {gib(gpu.memory)} free, {'with' if gpu.bf16 else 'without'} bf16")
-    orders = Orders("cuda" if resources.gpus else "cpu", len(resources.gpus) or 2, hang_seconds=60)
+    orders = Orders(resources.device, len(resources.gpus) or 2, hang_seconds=60)
     run_errand(partial(_try_product, orders.device), orders)
     print(f"A collective and a 4-bit product work on {orders.world_size} {orders.device} rank(s).")

@@ -21,7 +21,7 @@ import xxhash
 from ..config import Config
 from .images import Vision
 from .masks import ChatFormat, Row, Span, is_reply, tokenize
-from .sources import Sourced, read_examples
+from .sources import Sourced, is_path, read_examples
 from ..errors import Refused
 from ..folder import read_versioned, write_json, written_aside
 from ..machine import home
@@ -254,6 +254,9 @@ def build_corpora(
     config: Config, tokenizer: Any, vocabulary: int, vision: Vision | None = None
 ) -> tuple[Corpus, Corpus | None]:
     """The rows to train on, and those to validate on if any."""
+    names = [name for name in (config.dataset, config.eval_dataset) if isinstance(name, str) and not is_path(name)]
+    if names[1:] and names[0] == names[1] != "dummy" and not (config.dataset_subset or config.dataset_split):
+        raise Refused(f"--eval_dataset {names[0]} would be the training rows again. Use --eval_fraction.")
     corpus = build_corpus(config.dataset, config, tokenizer, vocabulary, vision)
     if config.eval_dataset is None:
         return corpus.split(config.eval_fraction, config.seed) if config.eval_fraction else (corpus, None)

@@ -84,6 +84,8 @@ def _rows_in_memory(source: Any, split: str) -> Iterable[dict]:
 
 
 def _raw_rows(source: Any, config: Config) -> Iterator[tuple[str, int, Any]]:
+    if isinstance(source, str) and not source.strip():  # As a path, it would be every file under this folder
+        raise Refused("The data set's name is empty. Name a file, a folder or a hub data set.")
     on_hub = isinstance(source, str) and not is_path(source)
     if not on_hub and (config.dataset_subset or config.dataset_split and not isinstance(source, dict)):
         raise Refused("--dataset_subset and --dataset_split choose within a hub data set. Leave them out for this one.")

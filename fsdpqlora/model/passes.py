@@ -52,6 +52,9 @@ def economize(block: nn.Module, recompute: bool, offload: bool) -> None:
     forward: Callable[..., Any] = block.forward
 
     def lean_forward(*args: Any, **kwargs: Any) -> Any:
+        if offload and not recompute and torch.cuda.is_initialized():
+            # GPU sync. Copies are slower than the block, and what waits for one stays on the card
+            _side_stream(torch.device("cuda", torch.cuda.current_device())).synchronize()
         with torch.autograd.graph.saved_tensors_hooks(_to_host, _from_host) if offload else nullcontext():
             if recompute and torch.is_grad_enabled():
                 return checkpoint(forward, *args, use_reentrant=False, **kwargs)

@@ -31,6 +31,11 @@ class Resources:
     cpu_bf16: bool = False
     disks: dict[tuple[str, ...], Limit] = field(default_factory=dict)  # By which of download, store and run share it
 
+    @property
+    def device(self) -> str:
+        """What the ranks compute on."""
+        return "cuda" if self.gpus else "cpu"
+
     def ranks(self, config: Config) -> int:
         """The ranks on all machines, each of which is like this one."""
         return len(self.gpus) * (config.num_nodes or 1) or max(config.num_nodes or 1, config.world_size)
@@ -106,7 +111,7 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
         recomputed = [blocks]
     moves = [False, True][: 1 + bool(resources.gpus)]
     moves = moves if config.use_activation_cpu_offload == "auto" else [config.use_activation_cpu_offload]
-    device, precision = "cuda" if resources.gpus else "cpu", choose_precision(config, resources)
+    device, precision = resources.device, choose_precision(config, resources)
     ranks, shared = resources.ranks(config), {"strategy": config.sharding_strategy, "nodes": config.num_nodes or 1}
     for tokens, n_recomputed, move, no_sync in product(_pass_sizes(work, config), recomputed, moves, (False, True)):
         pays = ranks > 1 and work.training and (work.passes > 1 or tokens < work.pass_tokens)

@@ -25,6 +25,7 @@ def kept_bytes(work: Workload, settings: Settings) -> float:
     """What one block keeps of one pass for the backward pass."""
     size, width = work.size, compute_dtype(settings.precision).itemsize
     per_token = width * (size.kept + 7 * work.lora_rank) + 4 * size.kept_float32
+    per_token += width * size.kept_by_autocast * (settings.device == "cuda" and width < 4)
     if work.dropout:  # Each adapter then has an input of its own, and a mask
         per_token += size.adapter_inputs * (width + (1 if settings.device == "cuda" else width))
     if size.capped or not size.packed:
@@ -134,9 +135,9 @@ class Forecast:
 def _pinned(work: Workload, settings: Settings) -> float:
     if not (settings.offload_activations and settings.device == "cuda"):
         return 0
-    if not settings.recomputed_blocks:
-        return 2 * work.size.blocks * kept_bytes(work, settings)
     sizes_in_use = 1 if work.step_tokens >= work.pass_tokens * work.passes * settings.world_size else 2
+    if not settings.recomputed_blocks:  # Rounding may double them, and a tensor is parked once for each of its users
+        return (2 + sizes_in_use) * work.size.blocks * kept_bytes(work, settings)
     return sizes_in_use * settings.recomputed_blocks * 2 ** math.ceil(math.log2(_block_inputs(work, settings)))
 
 

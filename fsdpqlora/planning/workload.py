@@ -49,6 +49,7 @@ class ModelSize:
     stored_width: int  # Bytes of a value in the checkpoint
     kept: int  # Per token and block, in the compute type
     kept_float32: int
+    kept_by_autocast: int  # As `kept`, and besides it: CUDA runs `pow` and LayerNorm in float32
     adapter_features: int  # Inputs and outputs of all adapted Linears: an adapter has this times its rank
     adapter_inputs: int  # Inputs of the adapted Linears of one block
 
@@ -120,9 +121,9 @@ def measure_model(
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     heads = getattr(config, "num_attention_heads", 1)
     attention = heads * (getattr(config, "head_dim", None) or hidden // heads)
-    mlp = max(n_in for _, n_in in shapes[largest])
+    mlp, described = max(n_in for _, n_in in shapes[largest]), str(blocks[largest])
     # GPT-2's GELU is written out in Python, and keeps its intermediate values
-    kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in str(blocks[largest]) else 4) * mlp
+    kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in described else 4) * mlp
     kept += 3 * chosen * hidden * bool(block_experts(model))  # Each expert's input and output
     kept += (
         2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (recipe.adapter or {}).get("use_dora", False)
@@ -141,6 +142,7 @@ def measure_model(
         widest=max(map(max, shapes[largest])),
         stored_width=stored_width,
         kept=kept + 2 * hidden * bool(recipe.whole and not recipe.adapter),  # A trained norm keeps its output too
+        kept_by_autocast=2 * mlp * ("NewGELU" in described) + 3 * hidden * ("LayerNorm(" in described),
         kept_float32=sum(max(size, attention * (size < hidden)) for size in norms),
         adapter_features=sum(map(sum, adapted.values())),
         adapter_inputs=sum(n_in for _, n_in in adapted.values()) // len(blocks),
@@ -165,9 +167,9 @@ class Workload:
 
     size: ModelSize
     lora_rank: int
-    longest_row: int
-    pass_tokens: int  # The largest pass, if no pass is cut further
-    step_tokens: float  # The mean of a step, on all ranks
+    longest_row: int = 1
+    pass_tokens: int = 1  # The largest pass, if no pass is cut further
+    step_tokens: float = 1  # The mean of a step, on all ranks
     steps: int = 1
     passes: int = 1  # On each rank, if no pass is cut further
     dropout: bool = False

@@ -92,6 +92,8 @@ def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callab
 # %% ../../nbs/results/00_tuned.ipynb #040a5cd4
 def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     """The model that a run trained on, which may have moved to `model_name`."""
+    if not model_name and (store := record.get("store_folder")) and Path(store).exists():
+        model_name = store
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
     recipe = Recipe(adapter=record["adapter"], **record.get("recipe", {}))  # Format 1 knew only NF4 with an adapter
     base = open_base(Config(name), recipe, trained_on["revision"])

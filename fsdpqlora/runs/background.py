@@ -12,8 +12,10 @@ import time
 from typing import Any
 from uuid import uuid4
 
+from ..errors import RunFailed
 from ..folder import RunFolder
 from ..machine import home
+from .diagnosis import RESUME
 from .processes import Orders
 from .supervisor import Task, start_supervisor
 from .views import block_on
@@ -45,7 +47,11 @@ def start_errand(task: Task, orders: Orders) -> RunFolder:
 def run_errand(task: Task, orders: Orders, picture: bool = False) -> Any:
     """Rank 0's result of `task`. Its logs are kept only if it fails."""
     folder = start_errand(task, orders)
-    block_on(folder, picture)
+    try:
+        block_on(folder, picture)
+    except RunFailed as failure:  # There is nothing to resume
+        message = str(failure).replace(f" {RESUME}", "")
+        raise RunFailed(f"{message}\nThe logs are in {folder.logs}.", failure.cause) from None
     record = folder.read()
     shutil.rmtree(folder.path)
     if record["state"] == "stopped":

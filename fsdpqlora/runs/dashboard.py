@@ -72,7 +72,8 @@ def status_line(history: History) -> str:
         seconds, total = sum(line["seconds"] for line in history.recent), history.plan.get("steps", last["step"])
         parts += [f"step {last['step']}/{total}", f"loss {last['loss']:.3f}"]
         parts += [f"eval {history.validations.last['loss']:.3f}"] if history.validations.last else []
-        parts.append(f"{sum(line['tokens'] for line in history.recent) / seconds:,.0f} tokens/s")
+        rate = sum(line["tokens"] for line in history.recent) / seconds
+        parts.append(f"{rate:,.0f} tokens/s" if rate >= 10 else f"{rate:.2g} tokens/s")
         parts.append(f"{duration((total - last['step']) * seconds / len(history.recent))} left")
     else:
         parts.append(phase if sample.get("done") is None else f"{phase} {_bar(sample['done'])} {sample['done']:.0%}")

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from ..config import Config, make_config
 from ..data.audit import audit_text
+from ..data.layouts import NO_COLUMN
 from ..errors import Refused, gib
 from ..folder import RunFolder
 from ..machine import disk_of
@@ -55,10 +56,10 @@ def orders_that_fit(work: Workload, settings: Settings, config: Config, resource
 
 
 def _streaming_orders(base: Base, config: Config, resources: Resources, ranks: int, builds: bool = True) -> Orders:
-    work = base.workload(longest_row=1, pass_tokens=1, step_tokens=1, training=False, streaming=True)
-    settings = Settings("cuda" if resources.gpus else "cpu", ranks)
+    work = base.workload(training=False, streaming=True)
+    settings = Settings(resources.device, ranks)
     if not builds:  # The originals are fetched even if there is a store
-        fetched = base.workload(elsewhere=True, longest_row=1, pass_tokens=1, step_tokens=1).download_bytes
+        fetched = base.workload(elsewhere=True).download_bytes
         work = replace(work, store_bytes_to_build=0, download_bytes=fetched * bool(base.checkpoint.revision))
     return orders_that_fit(work, settings, config, resources)
 
@@ -81,6 +82,8 @@ def build_ahead(base: Base, config: Config) -> Path:
 
 def quantize(model_name: str | Path, **options: Any) -> Path:
     """Build a model's store ahead of training, and return its folder. It needs no GPU."""
+    if same_store := {"bnb_llama_pro": "qlora", "hqq_llama_pro": "hqq_lora"}.get(options.get("train_type", "")):
+        options["train_type"] = same_store  # New blocks are no part of a store
     config = errand_config(model_name, options, QUANTIZE_OPTIONS)
     return build_ahead(open_base(config, trains=False), config)
 
@@ -108,7 +111,9 @@ def evaluate(source: str | Path, dataset: Any, **options: Any) -> dict[str, Any]
 
     try:
         job = job_inheriting("context_length", "train_on_prompt", "prompt_column", "response_column", "prompt_template")
-    except Refused:  # These rows need not have the columns that the run was told of
+    except Refused as refusal:  # These rows need not have the columns that the run was told of
+        if NO_COLUMN not in str(refusal):
+            raise
         job = job_inheriting("context_length", "train_on_prompt")
     config, resources = job.config, find_resources(job.config)
     say(audit_text(job.corpus))
@@ -126,13 +131,17 @@ def merge(
 ) -> Path:
     """Write a run or an adapter, merged into its base, as a transformers folder. `auto` keeps the base's type."""
     into, dtype = parse_value("into", into, Into), parse_value("dtype", dtype, Dtype)
-    tuned, folder = open_tuned(source, options), Path(target).expanduser().absolute()
+    tuned, folder = open_tuned(source, options), Path(target).expanduser().resolve()
     config = replace(errand_config(source, options, MERGE_OPTIONS), device="cpu")
     if tuned.weights is None:
         raise Refused(f"{source} is a model with no adapter. Give a run folder or an adapter.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise Refused(f"{folder} exists and is not empty. Choose a new folder.")
-    if into == "original" and (not tuned.base.checkpoint.weight_files() or saved_format(tuned.base.checkpoint.folder)):
+    if folder.is_mount():  # The result is written beside it, and then renamed
+        raise Refused(f"{folder} is the root of a volume. Choose a new folder in it.")
+    if into == "original" and saved_format(tuned.base.checkpoint.folder):
+        raise Refused("This model came in 4 bits, so it has no 16-bit weights. Pass --into dequantized.")
+    if into == "original" and not tuned.base.checkpoint.weight_files():
         raise Refused(
             "The model's 16-bit weights are not here. Pass --model_name for the original, or --into dequantized."
         )

@@ -7,6 +7,7 @@ __all__ = ['launch']
 
 # %% ../../nbs/runs/16_launch.ipynb #7c3f0d1f
 import io
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -37,10 +38,12 @@ class _Relay(io.TextIOBase):
         return len(text)
 
 
-def _call(function: Callable[..., Any], arguments: tuple, results: Path, folder: RunFolder) -> None:
+def _call(pickled: bytes, search_path: list[str], results: Path, folder: RunFolder) -> None:
+    sys.path += search_path  # A function from a module of the caller's is pickled by its name
+    function = cloudpickle.loads(pickled)
     pulse.beat(phase="run")
     with redirect_stdout(_Relay(folder)) as relay:  # type: ignore[type-var]
-        result = function(*arguments)
+        result = function()
         relay.write("\n" * bool(relay.unsent))
     (results / str(this_rank())).write_bytes(cloudpickle.dumps(result))
 
@@ -55,7 +58,8 @@ def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> lis
     )
     release()
     resources = find_resources(config)
-    orders = node_orders(config, "cuda" if resources.gpus else "cpu", resources.ranks(config))
+    orders = node_orders(config, resources.device, resources.ranks(config))
+    pickled, search_path = cloudpickle.dumps(partial(function, *arguments)), list(map(os.path.abspath, sys.path))
     with tempfile.TemporaryDirectory() as results:
-        run_errand(partial(_call, function, arguments, Path(results)), orders, picture=True)
+        run_errand(partial(_call, pickled, search_path, Path(results)), orders, picture=True)
         return [cloudpickle.loads((Path(results) / str(rank)).read_bytes()) for rank in range(orders.world_size)]

@@ -164,7 +164,7 @@ def follow_node_0(own: Config, given: list[str], resources: Resources, folder: R
     base = open_base(config, recipe, revision)
     if base.store_path().name != store:
         raise Refused(f"{config.model_name} is not the same model here as on node 0. Copy it again.")
-    here = base.workload(longest_row=1, pass_tokens=1, step_tokens=1)
+    here = base.workload()
     need = forecast(
         replace(work, download_bytes=here.download_bytes, store_bytes_to_build=here.store_bytes_to_build), settings
     )
@@ -192,7 +192,7 @@ def start_follower(own: Config, given: list[str], resuming: bool = False) -> Run
     }
     own, given = replace(own, **kept), [*given, *kept]
     resources = find_resources(own)
-    orders = node_orders(own, "cuda" if resources.gpus else "cpu", resources.ranks(own))
+    orders = node_orders(own, resources.device, resources.ranks(own))
     with folder.lock() as lock:
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
         without_data = replace(own, dataset="", eval_dataset=own.eval_dataset is not None or None, map_row=None)

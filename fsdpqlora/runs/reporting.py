@@ -41,7 +41,7 @@ def _to_wandb(config: Config, folder: RunFolder) -> Iterator[Report]:
 
 
 @contextmanager
-def _to_tensorboard(config: Config, folder: RunFolder) -> Iterator[Report]:
+def _to_tensorboard(folder: RunFolder) -> Iterator[Report]:
     from torch.utils.tensorboard import SummaryWriter
 
     with ExitStack() as stack:
@@ -68,8 +68,6 @@ def reporter(config: Config, folder: RunFolder) -> AbstractContextManager[Report
 
     if this_rank() != 0 or config.log_to == "tqdm":
         return nullcontext(lambda line: None)
-    return (
-        nullcontext(to_stdout)
-        if config.log_to == "stdout"
-        else (_to_wandb if config.log_to == "wandb" else _to_tensorboard)(config, folder)
-    )
+    if config.log_to == "stdout":
+        return nullcontext(to_stdout)
+    return _to_wandb(config, folder) if config.log_to == "wandb" else _to_tensorboard(folder)

@@ -27,6 +27,8 @@ from ..training.checkpoints import newest_checkpoint
 # %% ../../nbs/runs/13_resuming.ipynb #4cfd8685
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     saved = Config(**{name: value for name, value in record["config"].items() if name not in PER_START})
+    if saved.eval_dataset is None and options.get("eval_dataset") is not None:
+        raise Refused("This run began with no --eval_dataset. To add one, start a new run with --init_adapter.")
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
     for name in options.keys() - set(RESUMABLE):
         if getattr(config, name) != getattr(saved, name):
@@ -64,7 +66,12 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
     with folder.lock() as lock:
         if has_result(folder) and not newest_checkpoint(folder.checkpoints)[0]:
             raise Refused(f"{folder.path} has its result but no whole checkpoint. Start a new run from that result.")
-        job = with_own_data(config, base_of_run(record, config.model_name), record["rows_per_step"], folder)
+        job = with_own_data(
+            config,
+            base_of_run(record, options.get("model_name") and config.model_name),
+            record["rows_per_step"],
+            folder,
+        )
         _check_data(job, record, options)
         plan, before = make_plan(job, find_resources(config)), Settings(**record["plan"]["settings"])
         if record["state"] == "finished" and plan.work.steps <= record["plan"]["steps"]:
@@ -76,5 +83,5 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
         as_before = replace(plan.settings, tokens_per_pass=before.tokens_per_pass)
         if same_ranks and job.config.tokens_per_pass == "auto" and fits(plan.work, as_before, plan.resources):
             plan = replace(plan, settings=as_before)
-        hand_over(checked_plan(plan), job, folder, lock)
+        hand_over(checked_plan(plan), folder, lock)
     return config

@@ -101,7 +101,7 @@ def _server(tuned: Tuned, config: Config, tokens: int) -> Server:
     work = tuned.base.workload(
         longest_row=tokens, pass_tokens=tokens, step_tokens=1, training=False, cached_tokens=tokens
     )
-    settings = Settings("cuda" if resources.gpus else "cpu", 1, choose_precision(config, resources), tokens, 0, blocks)
+    settings = Settings(resources.device, 1, choose_precision(config, resources), tokens, 0, blocks)
     orders, room = orders_that_fit(work, settings, config, resources), _room(work, settings, resources)
     settings = replace(settings, offloaded_blocks=max(0, blocks - sum(room)))
     _servers[:] = [Server(start_errand(partial(_serve, tuned, settings, room, os.getpid()), orders), key, tokens)]

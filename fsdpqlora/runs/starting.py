@@ -109,17 +109,13 @@ def _keep_data(job: Job, folder: RunFolder) -> None:
             write_tensors(file, {name: (t.dtype, t.shape) for name, t in kept.items()}, kept.values())
 
 
-def hand_over(plan: Plan, job: Job, folder: RunFolder, lock: IO[str]) -> None:
+def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     """Give the locked folder, which holds the job's data, to a new supervisor."""
-    config, settings, rows = (
-        Config(**_recorded_options(job)),
-        plan.settings,
-        job.schedule(plan.settings.world_size).rows_per_step,
-    )
-    job, orders = (
-        with_own_data(config, job.base, rows, folder),
-        node_orders(config, settings.device, settings.world_size),
-    )
+    config, settings, base = Config(**_recorded_options(plan.job)), plan.settings, plan.job.base
+    job = with_own_data(config, base, plan.job.schedule(settings.world_size).rows_per_step, folder)
+    orders = node_orders(config, settings.device, settings.world_size)
+    is_store = "store.json" in base.checkpoint.sizes  # Its name is then that of the model that it was made of
+    folder.update(store_folder=str(base.checkpoint.folder.absolute()) if is_store else None)
     attempts = filter(None, [settings, leaner(plan.work, config, plan.resources, settings)])
     tasks = (
         [partial(lead, job, plan.work, settings)]
@@ -156,5 +152,5 @@ def start_run(config: Config) -> RunFolder:
         _clear(folder)
         folder.update(state="running", config=_recorded_options(job), plan=plan.to_dict(), **record)
         _keep_data(job, folder)
-        hand_over(plan, job, folder, lock)
+        hand_over(plan, folder, lock)
     return folder

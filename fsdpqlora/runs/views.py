@@ -158,5 +158,6 @@ def block_on(folder: RunFolder, picture: bool = True) -> None:
                 break
             except KeyboardInterrupt:
                 folder.request_stop("now" if folder.stop_reason() else "an interrupt")
-                say("\nStopping after this step, with a checkpoint. Interrupt again to stop at once.")
+                if "plan" in folder.read():  # Other work has no steps, and stops at once
+                    say("\nStopping after this step, with a checkpoint. Interrupt again to stop at once.")
     raise_if_failed(folder)

@@ -91,9 +91,7 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
 # %% ../../nbs/runs/10_worker.ipynb #46a98527
-STEPS_TO_TRIM = (
-    16  # After a trim, a step faults all of its activations in again, which costs a CPU a tenth of its speed
-)
+STEPS_TO_TRIM = 16  # After a trim, a step faults its activations in again, which costs a CPU a tenth of its speed
 
 
 def _check_expansion(initial: dict[str, Tensor], recipe: Recipe, store: Store) -> None:

@@ -16,7 +16,9 @@ from .formats import GROUP, Parts, load_bitsandbytes
 from .shards import Checkpoint, read_json
 
 # %% ../../nbs/weights/05_prequantized.ipynb #cbc19d4c
-STATE_PATTERN = r"\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.bitsandbytes__[nf][fp]4)$"
+_STATE = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"]
+_STATE += ["quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"]
+STATE_PATTERN = rf"\.({'|'.join(_STATE)})$"
 
 
 def saved_format(folder: Path) -> str | None:
@@ -34,9 +36,7 @@ def saved_format(folder: Path) -> str | None:
 
 def state_names(checkpoint: Checkpoint, name: str) -> list[str]:
     """The tensors that describe the codes `name`; none if it holds plain values."""
-    endings = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"]
-    endings += ["quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"]
-    return [f"{name}.{ending}" for ending in endings if f"{name}.{ending}" in checkpoint.locations()]
+    return [f"{name}.{ending}" for ending in _STATE if f"{name}.{ending}" in checkpoint.locations()]
 
 
 def read_codes(checkpoint: Checkpoint, name: str) -> tuple[Parts, tuple[int, ...]]:
