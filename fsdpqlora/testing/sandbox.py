@@ -28,7 +28,7 @@ import torch
 from transformers.utils import logging
 
 logging.disable_progress_bar()
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a fork
+os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive a fork
 
 # %% ../../nbs/testing/00_sandbox.ipynb #b6f07a94
 @cache
