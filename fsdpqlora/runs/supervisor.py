@@ -43,6 +43,8 @@ def _environment(orders: Orders) -> dict[str, str]:
         "MALLOC_MMAP_THRESHOLD_": str(HEAP_LIMIT),
         "MALLOC_TRIM_THRESHOLD_": str(2**40),  # The ranks choose when to trim
         "THP_MEM_ALLOC_ENABLE": "1",
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+        "LRU_CACHE_CAPACITY": "64",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # The launcher must not touch the driver before it forks
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
