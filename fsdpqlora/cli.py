@@ -88,9 +88,13 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
                 style = {"nargs": "?", "const": "true"}
             sub.add_argument(f"--{option}", metavar="X", help=helps[option].replace("%", "%%"), **style)
     known, unknown = parser.parse_known_args(arguments)
+    flags = _COMMANDS[known.command].flags
     for word in unknown:
         if word.startswith("-"):
-            raise unknown_option(word.lstrip("-").partition("=")[0], _COMMANDS[known.command].flags)
+            raise unknown_option(word.lstrip("-").partition("=")[0], flags)
+        for flag in ("prompt", "dataset"):  # Python takes these by position
+            if flag in flags and getattr(known, flag) is None:
+                raise Refused(f"{word!r} belongs to no flag. If it is the {flag}, put --{flag} before it.")
         raise Refused(f"{word!r} belongs to no flag. Put quotes around a value that has spaces or a *.")
     return known.command, {key: value for key, value in vars(known).items() if value is not None and key != "command"}
 

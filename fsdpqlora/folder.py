@@ -10,6 +10,7 @@ __all__ = ['RUN_FORMAT', 'written_aside', 'write_json', 'read_versioned', 'Tail'
 import fcntl
 import json
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -145,6 +146,11 @@ class RunFolder:
     def stop_reason(self) -> str:
         """Why a stop was asked for; empty if none was."""
         return self.stop_file.read_text() if self.stop_file.exists() else ""
+
+    def command(self, verb: str) -> str:
+        """A command on this run, as it can be pasted into a shell."""
+        path = self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path
+        return f"`fsdpqlora {verb} {shlex.quote(str(path))}`"
 
     def notify(self, text: str, stdout: bool = False) -> None:
         """Leave a sentence for whoever watches."""

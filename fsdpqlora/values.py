@@ -66,9 +66,21 @@ def parse_fields(options: Any) -> None:
         setattr(options, field.name, parse_value(field.name, getattr(options, field.name), field.type))
 
 # %% ../nbs/01_values.ipynb #bb88de84
+_IN_TRANSFORMERS = {  # Names that are spelt too unlike ours to be matched
+    "learning_rate": "lr",
+    "weight_decay": "wd",
+    "per_device_train_batch_size": "batch_size",
+    "max_length": "context_length",
+    "max_seq_length": "context_length",
+    "max_grad_norm": "grad_norm",
+    "r": "lora_rank",
+}
+
+
 def unknown_option(name: str, known: list[str]) -> Refused:
     """The refusal for a misspelt option."""
-    close = get_close_matches(name.replace("-", "_"), known, n=1)
+    typed = name.replace("-", "_")
+    close = get_close_matches(_IN_TRANSFORMERS.get(typed, typed), known, n=1)
     hint = f"Did you mean --{close[0]}?" if close else "Run the command with --help to list the options."
     return Refused(f"There is no option --{name}. {hint}")
 

@@ -44,7 +44,7 @@ def audit_text(corpus: Corpus, title: str = "Data") -> str:
     lines += [f"  {event['count']:,} {name} ({_row_numbers(event)})" for name, event in audit["events"].items()]
     if audit["unused_columns"]:
         lines.append(
-            f"  Columns not used: {', '.join(audit['unused_columns'])}. If one is part of the task, "
+            f"  Columns not used: {', '.join(audit['unused_columns'])}; if one is part of the task, "
             "put it in --prompt_template, or name it as --response_column."
         )
     lines.append(

@@ -98,10 +98,10 @@ def table_rows(file: IO[str], name: str, known: set[str], usual: str = ",") -> N
         line = skipped + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise Refused(
-                    f"{name}, line {line} has {len(cells)} cells, but the header has {len(header)}. "
-                    f"Put double quotes around any cell that holds {separator!r}."
-                )
+                fix = f"Put double quotes around any cell that holds {separator!r}."
+                if known.isdisjoint(map(column_key, header)):
+                    fix = f"If line {skipped + 1} is a title, pass --prompt_column NAME --response_column NAME. {fix}"
+                raise Refused(f"{name}, line {line} has {len(cells)} cells, but the header has {len(header)}. {fix}")
             if (
                 any(cell.strip() not in ("", "```") for cell in cells)
                 and [cell.strip() for cell in cells[: len(header)]] != header

@@ -12,13 +12,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from ..config import Config
 from .files import ROW_LIMIT, SUFFIXES, file_rows, suffix_of, too_long
 from .images import image_path, image_root
 from .layouts import Example, known_columns, to_example
-from ..errors import Refused
+from ..errors import Refused, path_hint
 
 # %% ../../nbs/data/03_sources.ipynb #6f41241d
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ def _hub_rows(name: str, config: Config) -> Iterable[dict]:
         rows = datasets.load_dataset(named.hub_name, config.dataset_subset, split=config.dataset_split or named.split)
     except Exception as error:  # Each layer under `datasets` has errors of its own
         raise Refused(
-            f"{name} is not a file or folder, and the hub did not serve it as a data set: {str(error)[:300]}\n"
-            "Check the name, --dataset_subset and --dataset_split; if it is gated, run `hf auth login`."
+            f"{name} is not a file or folder, and the hub did not serve it as a data set.{path_hint(name)}\n"
+            "Check the name, --dataset_subset and --dataset_split; if it is gated, run `hf auth login`.\n"
+            f"The hub's error: {shorten(str(error), 300)}"
         ) from None
     rows = rows.shuffle(seed=config.seed) if named.shuffled else rows
     return islice(islice(rows, named.held_out, None), config.dataset_samples or named.samples)
@@ -91,7 +93,7 @@ def _raw_rows(source: Any, config: Config) -> Iterator[tuple[str, int, Any]]:
         raise Refused("--dataset_subset and --dataset_split choose within a hub data set. Leave them out for this one.")
     if is_path(source):
         if not (files := local_files(source)):
-            raise Refused(f"There is no data file at {Path(source).absolute()}. Check the path.")
+            raise Refused(f"There is no data file at {Path(source).absolute()}. Check the path.{path_hint(source)}")
         for file in files:
             place = f"{file.name}, {'row' if suffix_of(file) == '.parquet' else 'line'}"
             yield from ((place, number, row) for number, row in file_rows(file, known_columns(config)))

@@ -55,7 +55,7 @@ def _attend(folder: RunFolder, detach: bool) -> Run:
     elif in_notebook():
         follow_in_background(folder)
     else:
-        say(f"Running in the background. `fsdpqlora watch {folder.path}` follows it, and `fsdpqlora stop` ends it.")
+        say(f"Running in the background. {folder.command('watch')} follows it, and {folder.command('stop')} ends it.")
     return Run(folder.path)
 
 

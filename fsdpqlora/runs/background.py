@@ -50,7 +50,7 @@ def run_errand(task: Task, orders: Orders, picture: bool = False) -> Any:
     try:
         block_on(folder, picture)
     except RunFailed as failure:  # There is nothing to resume
-        message = str(failure).replace(f" {RESUME}", "")
+        message = folder.read()["diagnosis"]["message"].replace(f" {RESUME}", "")
         raise RunFailed(f"{message}\nThe logs are in {folder.logs}.", failure.cause) from None
     record = folder.read()
     shutil.rmtree(folder.path)

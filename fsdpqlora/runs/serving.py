@@ -31,9 +31,9 @@ from ..planning.job import find_resources
 from ..planning.workload import Workload
 from ..ranks import pulse
 from ..results.generate import load_for_generation, new_tokens, stop_tokens, text_pieces
-from ..results.tuned import Tuned, both_sides, open_tuned
+from ..results.tuned import Tuned, both_sides
 from .background import release, start_errand
-from .errands import build_ahead, errand_config, orders_that_fit
+from .errands import build_ahead, errand_config, open_source, orders_that_fit
 from .processes import is_alive
 from .views import raise_if_failed
 from ..settings import Sampling, Settings
@@ -145,7 +145,7 @@ def generate(
 ) -> Any:
     """The reply to `prompt`, or a list of replies to a list."""
     sampling = Sampling(**{field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options})
-    tuned = open_tuned(source, options)
+    tuned = open_source(source, options)
     config, chat = errand_config(source, options, GENERATE_OPTIONS), ChatFormat(load_tokenizer(tuned.tokenizer_folder))
     if compare and tuned.weights is None:
         raise Refused(f"{source} is not tuned, so there is no base to compare with. Leave out --compare.")

@@ -49,8 +49,8 @@ def check_folder(folder: RunFolder, overwrite: bool) -> None:
         raise Refused(f"{folder.path} has a {present[0]} that is not from a run of ours. Choose another --output_dir.")
     if (has_result(folder) or saved_steps(folder.checkpoints)) and not overwrite:
         raise Refused(
-            f"{folder.path} holds an earlier run. Choose another --output_dir, continue it with `fsdpqlora resume`, "
-            "or pass --overwrite true."
+            f"{folder.path} holds an earlier run. Choose another --output_dir, pass --overwrite true, "
+            f"or continue or extend it with {folder.command('resume')}."
         )
 
 

@@ -113,16 +113,19 @@ def outcome(folder: RunFolder) -> str:
     """How a run ended, in words."""
     record = folder.read()
     if record.get("diagnosis"):
-        return record["diagnosis"]["message"]
+        # A stored verdict has no path, since the folder may move
+        return record["diagnosis"]["message"].replace("`fsdpqlora resume`", folder.command("resume"))
     if record["state"] == "stopped":
-        return f"Stopped by {folder.stop_reason() or 'request'}. `fsdpqlora resume` continues the run."
+        return f"Stopped by {folder.stop_reason() or 'request'}. {folder.command('resume')} continues the run."
+    if record["state"] == "finished" and any(folder.path.glob("*.safetensors")):  # Only node 0 has the result
+        return f"Finished. Try the result with {folder.command('generate --prompt Hello')}."
     return record["state"].capitalize() + "."
 
 
 def raise_if_failed(folder: RunFolder) -> None:
     """Turn a run's diagnosis into an exception."""
     if diagnosis := folder.read().get("diagnosis"):
-        cause, message = diagnosis["cause"], diagnosis["message"]
+        cause, message = diagnosis["cause"], outcome(folder)
         raise Refused(message) if cause == "refused" else RunFailed(message, cause)
 
 

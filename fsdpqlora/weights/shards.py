@@ -23,7 +23,7 @@ import torch
 from huggingface_hub import HfApi, errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
 
-from ..errors import Refused, RunFailed
+from ..errors import Refused, RunFailed, path_hint
 from .downloads import Beating, download_shard, release_shard
 from .writer import DTYPES
 
@@ -165,8 +165,8 @@ def _from_hub(name: str, revision: str | None, marker: str) -> Checkpoint:
         raise Refused(f"{name} has no {marker}. Name a repository in the Hugging Face format.") from None
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError):
         raise Unreachable(
-            f"{name} is not a folder, and the hub did not serve it. Check the spelling and the connection; "
-            "if it is private, run `hf auth login` or set HF_TOKEN."
+            f"{name} is not a folder, and the hub did not serve it.{path_hint(name)} "
+            "Check the spelling and the connection; if it is private, run `hf auth login` or set HF_TOKEN."
         ) from None
     try:
         listing = HfApi().list_repo_tree(name, revision=folder.name)
