@@ -75,7 +75,7 @@ def equality():
         print_row(precision, f"loss within {max(errors)[0]:.1e}", f"gradients within {np.max(errors, 0)[1]:.1e}")
 
 
-def _sharded(folder, backend, world_size, saves):
+def _sharded(folder, saved_adapter, backend, world_size, saves):
     if ON_GPU:
         torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     mesh, worst = DeviceMesh.from_group(dist.new_group(backend=backend), DEVICE), 0
@@ -85,7 +85,7 @@ def _sharded(folder, backend, world_size, saves):
             model = testing.trainable(folder, settings, train_type=kind)
         parameters = trained_parameters(model)
         summed_loss(model, collate(ROWS, device=DEVICE), compute_dtype(precision), 1 / N_LABELS)
-        adapter, format = (None, "plain") if kind == "full" else (testing.tiny_adapter(folder), "nf4")
+        adapter, format = (None, "plain") if kind == "full" else (saved_adapter, "nf4")
         testing.plain_loss(
             theirs := testing.plain_stack(folder, adapter, device=DEVICE, format=format), ROWS
         ).backward()
@@ -116,12 +116,11 @@ def _sharded(folder, backend, world_size, saves):
 def sharding():
     """FSDP2 on CUDA, with offloaded rows left in the store, and a full fine-tune partly on the host."""
     folder = testing.tiny_model()
-    testing.tiny_adapter(folder)
     for world_size, backend in (
         (1, "nccl" if ON_GPU else "gloo"),
         (2, "nccl" if torch.cuda.device_count() > 1 else "gloo"),
     ):
-        task = partial(_sharded, folder, backend, world_size, testing.scratch())
+        task = partial(_sharded, folder, testing.tiny_adapter(folder), backend, world_size, testing.scratch())
         print_row(
             f"{world_size} rank(s) on {backend}", f"gradients within {max(testing.on_ranks(world_size, task)):.1e}"
         )

@@ -419,6 +419,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'fsdpqlora/planning/choice.py'),
                                            'fsdpqlora.planning.choice.Resources.ranks': ( 'planning/choice.html#resources.ranks',
                                                                                           'fsdpqlora/planning/choice.py'),
+                                           'fsdpqlora.planning.choice._cost': ( 'planning/choice.html#_cost',
+                                                                                'fsdpqlora/planning/choice.py'),
                                            'fsdpqlora.planning.choice._offload_counts': ( 'planning/choice.html#_offload_counts',
                                                                                           'fsdpqlora/planning/choice.py'),
                                            'fsdpqlora.planning.choice._pass_sizes': ( 'planning/choice.html#_pass_sizes',

@@ -133,12 +133,17 @@ def _pressure(work: Workload, settings: Settings, resources: Resources) -> list[
     return sorted((need / max(1, limit.free) for _, need, limit in memory), reverse=True)
 
 
+def _cost(work: Workload, settings: Settings, resources: Resources) -> float:
+    """A step's time. That rests on an assumed bus speed, so offload must gain 2% to be worth its risk."""
+    return sum(time_of(work, settings, resources).values()) * (1.02 if settings.offloaded_blocks else 1)
+
+
 def choose(work: Workload, config: Config, resources: Resources) -> Settings:
     """The fastest allowed settings that fit in memory."""
     allowed = list(candidates(work, config, resources))
     roomy = replace(resources, host=replace(resources.host, free=int(0.8 * resources.host.free)), disks={})
     if fitting := [settings for settings in allowed if fits(work, settings, roomy)]:
-        return min(fitting, key=lambda settings: sum(time_of(work, settings, resources).values()))
+        return min(fitting, key=lambda settings: _cost(work, settings, resources))
     return min(allowed, key=lambda settings: _pressure(work, settings, resources))
 
 

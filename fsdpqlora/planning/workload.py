@@ -126,6 +126,9 @@ def measure_model(
     kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in described else 4) * mlp
     kept += 3 * chosen * hidden * bool(block_experts(model))  # Each expert's input and output
     kept += (
+        2 * attention * ("qkv_proj" in described)
+    )  # The values are a view, which keeps the unrotated queries and keys
+    kept += (
         2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (recipe.adapter or {}).get("use_dora", False)
     )
     norms = [p.numel() for name, p in blocks[largest].named_parameters() if p.ndim == 1 and name.endswith("weight")]
