@@ -125,9 +125,7 @@ def measure_model(
     # GPT-2's GELU is written out in Python, and keeps its intermediate values
     kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in described else 4) * mlp
     kept += 3 * chosen * hidden * bool(block_experts(model))  # Each expert's input and output
-    kept += (
-        2 * attention * ("qkv_proj" in described)
-    )  # The values are a view, which keeps the unrotated queries and keys
+    kept += 2 * attention * ("qkv_proj" in described)  # A view of the values keeps the unrotated queries and keys
     kept += (
         2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (recipe.adapter or {}).get("use_dora", False)
     )
