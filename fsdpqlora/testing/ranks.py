@@ -20,12 +20,14 @@ from unittest.mock import patch
 
 import cloudpickle
 import torch
+from huggingface_hub import constants
 
 from ..ranks import join_ranks
 from .sandbox import quietly, scratch, wait_until
 
 # %% ../../nbs/testing/03_ranks.ipynb #0e1c5c50
-def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environment: dict[str, str]) -> None:
+def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environment: dict, hub: dict) -> None:
+    vars(constants).update(hub)  # A fork server has the environment and the hub that it began with
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     try:
@@ -44,10 +46,11 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
     folder = scratch()
     context.set_forkserver_preload(["fsdpqlora.testing.reference", "fsdpqlora.runs.api"])
     payload = cloudpickle.dumps(function)
+    hub = {name: vars(constants)[name] for name in ("ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE", "HF_HUB_CACHE")}
     ranks = [
         context.Process(
             target=importlib.import_module("fsdpqlora.testing.ranks")._rank_main,
-            args=(payload, rank, world_size, folder, dict(os.environ)),
+            args=(payload, rank, world_size, folder, dict(os.environ), hub),
         )
         for rank in range(world_size)
     ]
