@@ -1,6 +1,6 @@
 """fsdpqlora beside TRL + PEFT + bitsandbytes, on the CPU or on the GPUs. It needs `pip install trl`.
 
-    python benchmarks/against_trl.py speed MODEL DATASET [STEPS] # tokens/s: the peer's defaults and its best tuning
+    python benchmarks/against_trl.py speed MODEL DATASET [STEPS CONTEXT REPEATS COMPILE]   # tokens/s
     python benchmarks/against_trl.py memory [SHAPE LAYERS]       # held memory and the time to the first step (7b 32)
 
 Both learn from the same token ids, in the same steps, with the same adapter, type and cores. Only real tokens count.
@@ -71,10 +71,15 @@ def rate(run):
     return sum(line["tokens"] for line in run[0][1:]) / sum(line["seconds"] for line in run[0][1:])
 
 
-def speed(model, dataset, steps=3, context=512, repeats=3, tunings=TUNINGS):
+def speed(model, dataset, steps=3, context=512, repeats=3, compile="auto", tunings=TUNINGS):
     """One run of each tuning picks the peer's best. Then ours, that and its defaults run in turn."""
     ranks = torch.cuda.device_count() or 1
-    options = {"context_length": context, "batch_size": BATCH // ranks, "max_steps": int(steps)}
+    options = {
+        "context_length": int(context),
+        "batch_size": BATCH // ranks,
+        "max_steps": int(steps),
+        "compile": compile,
+    }
     plan = fsdpqlora.plan(model, dataset, **options)
     possible = [name for name, tuning in tunings.items() if tuning[0] <= (torch.cuda.device_count() or 2)]
     tried = {name: peer(plan, *tunings[name]) for name in possible if possible[1:]}
@@ -82,7 +87,7 @@ def speed(model, dataset, steps=3, context=512, repeats=3, tunings=TUNINGS):
         print_row(f"TRL, {name}", f"{rate(run):.0f} tokens/s in one run")
     best = max(tried, key=lambda name: rate(tried[name]), default=possible[0])
     runs = {"fsdpqlora": [], f"TRL, {best}": [], "TRL, defaults": []}
-    for _ in range(repeats):
+    for _ in range(int(repeats)):
         found = ours(model, dataset, **options), peer(plan, *tunings[best]), peer(plan, ranks, BATCH // ranks, {})
         for earlier, run in zip(runs.values(), found, strict=True):
             earlier.append(run)

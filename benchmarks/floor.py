@@ -1,9 +1,10 @@
 """A step beside its bare matrix products.
 
-    python benchmarks/floor.py [SHAPE LAYERS TOKENS PRECISION]   # 1b 22 512 auto
+    python benchmarks/floor.py [SHAPE LAYERS TOKENS PRECISION [FLAG ...]]   # 1b 22 512 auto
 
 The floor is the products that the step must make, on weights that are ready: each block's Linears and the head forward
 and backward, and the adapters'. It leaves out attention, dequantizing and everything that is done value by value.
+The step is compiled, as `auto` would decide for a run of any length. Further flags go to `train`.
 """
 
 import json
@@ -52,19 +53,27 @@ def floor_seconds(model, tokens, **like):
     )
 
 
-if __name__ == "__main__":
-    use_scratch_home()
-    print_machine()
-    shape, layers, tokens, precision = sys.argv[1:] or ("1b", 22, 512, "auto")
-    store, output = deep_store(shape, int(layers)), scratch()
-    options = flags(context_length=int(tokens) // 2, batch_size=2, max_steps=4, lora_rank=LORA_RANK, world_size=1)
-    peak_held_gib(
-        "train", store, *options, *flags(dataset="dummy", precision=precision, output_dir=output), metered=False
-    )
+def share_of_floor(store, tokens, precision, *more):
+    """Train, print the table, and return the floor's time over the step's."""
+    output, tokens = scratch(), int(tokens)
+    options = flags(context_length=tokens // 2, batch_size=2, max_steps=4, lora_rank=LORA_RANK, world_size=1)
+    options += flags(dataset="dummy", precision=precision, output_dir=output)
+    options += flags(compile=True) * ("--compile" not in more)
+    peak_held_gib("train", store, *options, *more, metered=False)
     settings = json.loads((output / "run.json").read_text())["plan"]["settings"]
     step = statistics.median(line["seconds"] for line in Run(output).metrics[1:])
     floor = floor_seconds(
-        skeleton(store), int(tokens), device=settings["device"], dtype=compute_dtype(settings["precision"])
+        skeleton(store), tokens, device=settings["device"], dtype=compute_dtype(settings["precision"])
     )
-    print_row("precision", "step, s", "floor, s", "share of the floor's rate", "recomputed blocks")
-    print_row(settings["precision"], step, floor, f"{floor / step:.0%}", settings["recomputed_blocks"])
+    print_row("precision", "step, s", "floor, s", "share of the floor's rate", "recomputed blocks", "compiled")
+    print_row(
+        settings["precision"], step, floor, f"{floor / step:.0%}", settings["recomputed_blocks"], settings["compile"]
+    )
+    return floor / step
+
+
+if __name__ == "__main__":
+    use_scratch_home()
+    print_machine()
+    shape, layers, tokens, precision, *more = sys.argv[1:] or ("1b", 22, 512, "auto")
+    share_of_floor(deep_store(shape, int(layers)), tokens, precision, *more)

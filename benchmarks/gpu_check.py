@@ -9,7 +9,9 @@ import os
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from dataclasses import replace
 from functools import partial
 from io import StringIO
 from itertools import product
@@ -18,9 +20,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.distributed as dist
-from against_trl import TUNINGS, speed
+from against_trl import LEAN as KEEPING
+from against_trl import TUNINGS, ours, peer, rate, speed
 from common import deep_store, peak_held_gib, print_machine, print_row, random_checkpoint
+from floor import share_of_floor
 from torch.distributed.device_mesh import DeviceMesh
+from tuned_path import compare_paths
 
 import fsdpqlora
 from fsdpqlora import testing
@@ -31,12 +36,15 @@ from fsdpqlora.doctor import doctor
 from fsdpqlora.errors import GIB
 from fsdpqlora.machine import CUDA_CONTEXT
 from fsdpqlora.model.adapters import fresh_values, trained_parameters
-from fsdpqlora.model.assembly import assemble
+from fsdpqlora.parallel.assembly import assemble
+from fsdpqlora.planning.job import find_resources
+from fsdpqlora.planning.plan import rates_text
 from fsdpqlora.ranks import compute_dtype, local
-from fsdpqlora.settings import Settings
+from fsdpqlora.runs.checking import self_checked
+from fsdpqlora.settings import FAST_PATHS, Settings
 from fsdpqlora.testing import flags
 from fsdpqlora.training.checkpoints import load_checkpoint, save_checkpoint
-from fsdpqlora.training.loop import Learner
+from fsdpqlora.training.loop import Learner, train_step
 from fsdpqlora.training.loss import summed_loss
 from fsdpqlora.training.state import new_state
 
@@ -47,21 +55,22 @@ ROWS = [(generator.integers(2, 270, length), np.arange(length) >= length // 3) f
 N_LABELS = sum(int(trained.sum()) for _, trained in ROWS)
 TOLERANCE = {"fp32": 1e-4, "fp16_autocast": 0.02, "bf16": 0.15}  # Of each gradient, against a float32 reference
 LEAN = {"recomputed_blocks": 2, "offloaded_blocks": 1, "offload_activations": True}
+STREAMED = LEAN | {"weight_source": "streamed", "offloaded_blocks": 2, "mlp_tile": 32}
 
 
 def compare(folder, settings, **options):
     """The loss's error and the worst gradient's, against transformers, bitsandbytes and PEFT in float32."""
-    (ours, theirs), precision = testing.trainable_pair(folder, settings, **options), settings.precision
+    (model, theirs), precision = testing.trainable_pair(folder, settings, **options), settings.precision
     expected = testing.plain_loss(theirs, ROWS)
     (expected * 256).backward()
-    loss = summed_loss(ours, collate(ROWS, device=DEVICE), compute_dtype(precision), 256 / N_LABELS) / N_LABELS
+    loss = summed_loss(model, collate(ROWS, device=DEVICE), compute_dtype(precision), 256 / N_LABELS) / N_LABELS
     error = abs(loss.item() - expected.item())
     assert error < TOLERANCE[precision] / 4, f"the loss is off by {error}"
-    return error, testing.assert_same_gradients(ours, theirs, TOLERANCE[precision])
+    return error, testing.assert_same_gradients(model, theirs, TOLERANCE[precision])
 
 
 def equality():
-    """Nine architectures and the other training types, resident and offloaded."""
+    """Nine architectures and the other training types, resident, offloaded, streamed and selectively checkpointed."""
     names = (*testing.ARCHITECTURES, "mixtral", "qwen3_moe") if ON_GPU else ("llama",)
     cases = [(testing.tiny_model(name, tied=name in ("gemma2", "gpt2")), {}) for name in names]
     cases += [(testing.tiny_model(), {"train_type": kind}) for kind in ("lora", "bnb_dora")]
@@ -70,7 +79,7 @@ def equality():
         usable = [case for case in cases if precision == "fp32" or case[0].name not in ("mixtral", "qwen3_moe")]
         errors = [
             compare(folder, Settings(DEVICE, 1, precision, **lean), **options)
-            for (folder, options), lean in product(usable, ({}, LEAN))
+            for (folder, options), lean in product(usable, ({}, LEAN, STREAMED, {"kept": "matmuls"}))
         ]
         print_row(precision, f"loss within {max(errors)[0]:.1e}", f"gradients within {np.max(errors, 0)[1]:.1e}")
 
@@ -81,7 +90,7 @@ def _sharded(folder, saved_adapter, backend, world_size, saves):
     mesh, worst = DeviceMesh.from_group(dist.new_group(backend=backend), DEVICE), 0
     for kind, precision, lean in product(("qlora", "full"), ("fp32", "bf16"), ({}, LEAN)):
         settings = Settings(DEVICE, world_size, precision, **lean)
-        with patch("fsdpqlora.model.assembly.make_mesh", return_value=mesh):
+        with patch("fsdpqlora.parallel.assembly.make_mesh", return_value=mesh):
             model = testing.trainable(folder, settings, train_type=kind)
         parameters = trained_parameters(model)
         summed_loss(model, collate(ROWS, device=DEVICE), compute_dtype(precision), 1 / N_LABELS)
@@ -263,8 +272,79 @@ def against_trl():
     speed(model, testing.write_jsonl(rows), repeats=1, tunings={"packed": TUNINGS["packed"]}, **sizes)
 
 
+def self_check():
+    """The self-check passes every path in its minute, and measures the links."""
+    config = Config("any")
+    check = self_checked(find_resources(config), config, list(FAST_PATHS)).check
+    for path, found in check.paths.items():
+        print_row(path, found["verdict"], found["detail"])
+    print_row(rates_text(check.rates))
+    assert check.rates and not check.turned_off(config)
+
+
+def tuned_path():
+    """Compiled, checkpointed and streamed on every card, against the plain path in float32."""
+    rows = [{"question": "?" * n, "answer": "!" * (n + 1)} for n in range(1, 65)]
+    found = compare_paths(testing.tiny_model(), rows, steps=8, batch_size=4, world_size=-1, gpu_blocks=0)
+    print_row(*(f"{name}: {value}" for name, value in found.items() if name != "run"))
+    assert found["loss error"] < 1e-4 and not found["recompiles"] and not found["kernels built again"]
+
+
+def host_syncs():
+    """A streamed step with offloaded activations waits for the card once, by torch's own detector."""
+    plan = fsdpqlora.plan(deep_store("1b", 6, device=DEVICE), "dummy", world_size=1, gpu_blocks=0, batch_size=4)
+    settings = replace(plan.settings, recomputed_blocks=6, offload_activations=True, compile=False)
+    model = assemble(plan.job.base.store(), plan.job.base.recipe, fresh_values(0), settings)
+    learner, state = Learner(model, plan.job.config, settings), new_state(trained_parameters(model))
+    for mode in ("default", "default", "warn"):
+        torch.cuda.set_sync_debug_mode(mode)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train_step(learner, state, plan.job.corpus, plan.job.schedule(1))
+    places = [f"{warning.filename}:{warning.lineno}" for warning in caught if "synchronizing" in str(warning.message)]
+    print_row(*places)
+    assert len(places) == 1
+
+
+def peers_8b():
+    """At 8B shape and 2,048 tokens, 1.25 times the best peer. It needs `pip install trl liger-kernel unsloth`."""
+    model = random_checkpoint("8b", 32, 128256)
+    options = {"context_length": 2048, "batch_size": 2, "max_steps": 8, "world_size": 1}
+    plan, rates = fsdpqlora.plan(model, "dummy", **options), {}
+    kinds = {"TRL": {}, "TRL with Liger": {"use_liger_kernel": True}, "Unsloth": {"unsloth": True}}
+    for (name, kind), keeping in product(kinds.items(), (KEEPING, {})):
+        try:
+            with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]):
+                rates[name] = max(rates.get(name, 0), rate(peer(plan, 1, 2, kind | keeping)))
+        except RuntimeError as error:  # Without checkpointing it may not fit
+            print_row(name, str(error).strip().splitlines()[-1][:150])
+    own = rate(ours(model, "dummy", compile=True, **options))
+    for name, found in rates.items():
+        print_row(name, f"{found:,.0f} tokens/s", f"ours {own:,.0f}", own / found)
+    assert rates.keys() == kinds.keys() and own >= 1.25 * max(rates.values())
+
+
+def floor_8b():
+    """At 8B shape, two examples of 2,048 tokens reach 80% of the bare matmuls' rate."""
+    assert share_of_floor(deep_store("8b", 32, 128256, DEVICE), 4096, "auto") >= 0.8
+
+
+def streamed_70b():
+    """Streamed blocks of a 70B keep 90% of the speed of resident ones. There are as many as the card holds."""
+    blocks = min(80, int((torch.cuda.mem_get_info()[0] / GIB - 13) / 0.5))
+    store, options = deep_store("70b", blocks, device=DEVICE), {"context_length": 2048, "batch_size": 4, "max_steps": 4}
+    options |= {"world_size": 1, "use_gradient_checkpointing": True, "tokens_per_pass": 8192, "compile": True}
+    resident, streamed = (rate(ours(store, "dummy", gpu_blocks=count, **options)) for count in (blocks, 0))
+    print_row(
+        f"{blocks} blocks", f"resident {resident:,.0f} tokens/s", f"streamed {streamed:,.0f}", streamed / resident
+    )
+    assert streamed >= 0.9 * resident
+
+
 ANYWHERE = (equality, sharding, commands, forecasts, against_trl)
-CHECKS = {check.__name__: check for check in ANYWHERE + (out_of_memory, two_card_70b, generate_70b) * ON_GPU}
+NEED_A_CARD = (self_check, tuned_path, host_syncs, out_of_memory, two_card_70b, generate_70b)
+NEED_A_CARD += (peers_8b, floor_8b, streamed_70b)
+CHECKS = {check.__name__: check for check in ANYWHERE + NEED_A_CARD * ON_GPU}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--here"]:

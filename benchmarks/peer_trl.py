@@ -1,7 +1,7 @@
 """The peer: TRL's `SFTTrainer` with PEFT and bitsandbytes. `against_trl.py` runs it: `python peer_trl.py JOB.json`.
 
 It is given token ids, so that it learns from the very rows that we do. With several processes it uses FSDP on GPUs;
-on a CPU the trainer falls back to DDP.
+on a CPU the trainer falls back to DDP. The option `unsloth` has Unsloth load the model and add the adapter.
 """
 
 import json
@@ -9,6 +9,10 @@ import os
 import sys
 import time
 from pathlib import Path
+
+JOB = json.loads(Path(sys.argv[1]).read_text())
+if WITH_UNSLOTH := JOB["options"].pop("unsloth", False):
+    from unsloth import FastLanguageModel  # It patches the other libraries, so it must come first
 
 import torch
 from datasets import Dataset
@@ -32,12 +36,23 @@ class Timer(TrainerCallback):
 
 
 if __name__ == "__main__":
-    job, on_gpu = json.loads(Path(sys.argv[1]).read_text()), torch.cuda.is_available()
+    job, on_gpu = JOB, torch.cuda.is_available()
     dtype, rank = getattr(torch, job["dtype"]), int(os.environ.get("RANK", 0))
     storage = {"bnb_4bit_quant_storage": dtype} if on_gpu and "RANK" in os.environ else {}
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, **storage)
     device = f"cuda:{rank}" if on_gpu else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(job["model"], quantization_config=nf4, dtype=dtype, device_map=device)
+    lora = LoraConfig(r=job["lora_rank"], lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    if WITH_UNSLOTH:
+        longest, recompute = (
+            max(len(row["input_ids"]) for row in job["rows"]),
+            job["options"].get("gradient_checkpointing", True),
+        )
+        model, _ = FastLanguageModel.from_pretrained(job["model"], longest, dtype, load_in_4bit=True)
+        model, lora = FastLanguageModel.get_peft_model(model, r=lora.r, use_gradient_checkpointing=recompute), None
+    else:
+        model = AutoModelForCausalLM.from_pretrained(
+            job["model"], quantization_config=nf4, dtype=dtype, device_map=device
+        )
     tokenizer, timer = AutoTokenizer.from_pretrained(job["model"]), Timer()
     options = {"learning_rate": 2e-4, "lr_scheduler_type": "constant", "max_grad_norm": 0.3, "weight_decay": 0.1}
     options |= {"bf16": dtype == torch.bfloat16, "use_cpu": not on_gpu, "train_sampling_strategy": "sequential"}
@@ -47,7 +62,7 @@ if __name__ == "__main__":
         SFTConfig(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
         train_dataset=Dataset.from_list(job["rows"]),
         processing_class=tokenizer,
-        peft_config=LoraConfig(r=job["lora_rank"], lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=lora,
         callbacks=[timer],
     )
     for parameter in trainer.model.parameters():  # TRL makes the adapters bf16, which a CPU without it would emulate

@@ -7,8 +7,13 @@ __all__ = ['Config', 'Refused', 'RunFailed', 'Run', 'plan', 'preview', 'train', 
            'merge', 'launch']
 
 # %% ../nbs/10_package.ipynb #cefe96b5
+import sys
 from importlib import import_module
 from typing import Any
+
+from fsdpqlora.moved import MovedModules
+
+sys.meta_path.append(MovedModules())
 
 _HOMES = {
     "Config": "config",

@@ -16,11 +16,14 @@ import torch
 from .config import Config
 from .errors import RunFailed, gib
 from .folder import RunFolder
+from .kernels.formats import quantize
 from .machine import disk_of, library_versions
 from .planning.job import find_resources
+from .planning.plan import rates_text
 from .runs.background import run_errand
+from .runs.checking import self_checked
 from .runs.processes import Orders
-from .weights.formats import quantize
+from .settings import FAST_PATHS
 from .weights.linear import QuantizedLinear
 
 # %% ../nbs/11_doctor.ipynb #8583bc23
@@ -40,7 +43,7 @@ def doctor(device: str = "auto") -> None:
     for name in sorted(os.environ):
         if name.startswith(("NCCL_", "CUDA_VISIBLE", "PYTORCH_CUDA", "SLURM_MEM", "SLURM_CPUS")):
             print(f"{name}={os.environ[name]}")
-    resources = find_resources(Config("none", device=device))  # type: ignore[arg-type]
+    resources = find_resources(config := Config("none", device=device))  # type: ignore[arg-type]
     print(f"Cores: {resources.cores}, {'with' if resources.cpu_bf16 else 'without'} bf16")
     print(f"Host RAM: {gib(resources.host.free)} ({resources.host.source})")
     for limit in resources.disks.values():
@@ -50,4 +53,8 @@ def doctor(device: str = "auto") -> None:
         print(f"GPU {index}: {gpu.name}, {gib(gpu.memory)} free, {'with' if gpu.bf16 else 'without'} bf16")
     orders = Orders(resources.device, len(resources.gpus) or 2, hang_seconds=60)
     run_errand(partial(_try_product, orders.device), orders)
+    check = self_checked(resources, config, list(FAST_PATHS)).check
+    for path, found in check.paths.items():
+        print(f"Self-check of {FAST_PATHS[path]}: {found['verdict']} ({found['detail']})")
+    print(f"Rates measured: {rates_text(check.rates) or 'none'}")
     print(f"A collective and a 4-bit product work on {orders.world_size} {orders.device} rank(s).")

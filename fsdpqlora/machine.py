@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEAP_LIMIT', 'CUDA_CONTEXT', 'cgroup_folders', 'counters', 'oom_kills', 'Limit', 'slurm_limit', 'host_limit',
-           'usable_cores', 'cpu_has_bf16', 'home', 'disk_of', 'Gpu', 'find_gpus', 'described_gpus', 'library_versions',
-           'trim_heap']
+           'usable_cores', 'cpu_has_bf16', 'home', 'disk_of', 'Gpu', 'find_gpus', 'library_versions', 'trim_heap']
 
 # %% ../nbs/05_machine.ipynb #2e0d45d2
 import ctypes
@@ -22,6 +21,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from .errors import GIB, Refused
+from .moved import moved_names
 
 # %% ../nbs/05_machine.ipynb #31978d91
 @cache
@@ -188,14 +188,8 @@ def find_gpus() -> list[Gpu]:
     cards = json.loads(probe.stdout.splitlines()[-1])
     return [Gpu(name, min(total, free + CUDA_CONTEXT), major >= 8) for name, free, total, major in cards]
 
-# %% ../nbs/05_machine.ipynb #96bf2d6a
-@cache
-def described_gpus(description: str) -> tuple[Gpu, ...]:
-    """The cards of `--gpus 2x24`."""
-    match = re.fullmatch(r"([1-9]\d{0,3})[x×*]([1-9]\d*\.?\d*)(?:gi?b?)?(:fp16)?", description.lower().replace(" ", ""))
-    if not match:
-        raise Refused(f"--gpus cannot be {description!r}. Write the count and the GiB of each card, such as 2x24.")
-    return (Gpu(f"{match[2]} GiB card", int(float(match[2]) * GIB), not match[3]),) * int(match[1])
+# %% ../nbs/05_machine.ipynb #fc5a8b85
+__getattr__ = moved_names("fsdpqlora.machine")
 
 # %% ../nbs/05_machine.ipynb #3ae848bd
 def library_versions() -> dict[str, str]:

@@ -27,7 +27,7 @@ PROFILE_OPTIONS = [
 ]
 
 QUANTIZE_OPTIONS = [*MACHINE_OPTIONS, "train_type", "n_bits"]
-GENERATE_OPTIONS = [*QUANTIZE_OPTIONS, "precision", "model_name"]
+GENERATE_OPTIONS = [*QUANTIZE_OPTIONS, "precision", "model_name", "weight_source", "fast_paths"]
 MERGE_OPTIONS = ["host_gib", "hang_seconds", "force", "model_name", "train_type", "n_bits"]
 EVALUATE_OPTIONS = [
     *GENERATE_OPTIONS,
@@ -60,7 +60,8 @@ RESUMABLE = [
 ]
 RESUMABLE += ["eval_steps", "save_steps", "dataset", "eval_dataset", "image_folder", "log_to", "verbose", "no_sync"]
 RESUMABLE += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
-RESUMABLE += ["tokens_per_pass", "sharding_strategy"]
+RESUMABLE += ["tokens_per_pass", "sharding_strategy", "compile", "weight_source", "mlp_tile_tokens", "fast_paths"]
+RESUMABLE += ["price_per_hour"]
 
 # %% ../nbs/03_options.ipynb #52fbc553
 def needless(config: Config) -> list[str]:
@@ -73,7 +74,7 @@ def needless(config: Config) -> list[str]:
         (["loading_workers"], True, "the ranks share the quantizing, and do it once"),
         (["reentrant_checkpointing"], True, "recomputation is never reentrant, and saves as much memory"),
         (adapter_options, not config.has_adapter, f"{kind} trains no adapter"),
-        (["train_embeddings", "train_special_tokens"], kind == "full", "full trains every weight"),
+        (["train_embeddings", "train_special_tokens", "weight_source"], kind == "full", "full trains every weight"),
         (["expansion_rate", "llama_pro_path"], "llama_pro" not in kind, f"{kind} adds no blocks"),
         (["grad_norm"], not config.apply_gradient_clipping, "--apply_gradient_clipping is false"),
         (WANDB_OPTIONS, config.log_to != "wandb", "--log_to is not wandb"),

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['pulse', 'join_ranks', 'this_rank', 'rank_count', 'sum_over_ranks', 'from_all_ranks', 'from_rank_0', 'local', 'whole',
-           'compute_dtype', 'Pulse']
+           'to_device', 'compute_dtype', 'Pulse']
 
 # %% ../nbs/07_ranks.ipynb #8ceb6b30
 import os
@@ -73,6 +73,12 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     if not hasattr(tensor, "full_tensor"):
         return tensor.detach()
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+
+
+def to_device(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A host tensor on `device`. A copy from pageable memory would make the host wait for the card."""
+    is_pinned = torch.device(device).type == "cuda" and torch.cuda.is_available()
+    return (tensor.pin_memory() if is_pinned else tensor).to(device, non_blocking=True)
 
 
 def compute_dtype(precision: str) -> torch.dtype:

@@ -29,6 +29,7 @@ website:
           - docs/planning.md
           - docs/data.md
           - docs/training.md
+          - docs/speed.md
           - docs/runs.md
           - docs/machines.md
           - docs/failures.md
@@ -41,9 +42,11 @@ website:
         contents:
           - section: Top level
             contents: /[0-9]*.ipynb
+          - auto: kernels
           - auto: weights
           - auto: data
           - auto: model
+          - auto: parallel
           - auto: training
           - auto: planning
           - auto: results

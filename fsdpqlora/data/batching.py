@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..config import Config
 from .masks import Row
+from ..ranks import to_device
 
 # %% ../../nbs/data/07_batching.ipynb #80c32813
 @lru_cache(maxsize=1)
@@ -82,6 +83,7 @@ class Batch:
     labels: Tensor  # Those next tokens
     weight: float  # 0 for a filler
     pixels: Tensor | None = None  # The rows' pictures, in order
+    host_ids: Tensor | None = None  # `ids` again, for an embedding that stays on the host
 
 
 def collate(rows: Sequence[Row], packed: bool = True, device: str = "cpu", pixels: Tensor | None = None) -> Batch:
@@ -99,13 +101,7 @@ def collate(rows: Sequence[Row], packed: bool = True, device: str = "cpu", pixel
     positions, labelled = np.concatenate([np.arange(width) for width in widths]), np.flatnonzero(trained)
     shape = (1 if packed else len(rows), -1)
     arrays = ids.reshape(shape), positions.reshape(shape), labelled - 1, ids[labelled]
-    ids, positions, predicting, labels = (torch.from_numpy(a).long().to(device, non_blocking=True) for a in arrays)
-    return Batch(
-        ids,
-        positions,
-        lengths,
-        predicting,
-        labels,
-        weight,
-        None if pixels is None else pixels.to(device, non_blocking=True),
-    )
+    on_host = [torch.from_numpy(array).long() for array in arrays]
+    ids, positions, predicting, labels = (to_device(tensor, device) for tensor in on_host)
+    pixels = None if pixels is None else to_device(pixels, device)
+    return Batch(ids, positions, lengths, predicting, labels, weight, pixels, on_host[0])

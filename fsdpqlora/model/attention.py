@@ -8,18 +8,19 @@ __all__ = ['PACKED', 'RowBounds', 'packed_attention', 'can_pack', 'choose_attent
 # %% ../../nbs/model/03_attention.ipynb #f72b52cb
 import inspect
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedModel
 
+from ..kernels.attention import flash_attention, has_flash, visible_keys
+from ..ranks import to_device
 from ..weights.linear import autocast_input
 
-# %% ../../nbs/model/03_attention.ipynb #66b9b48c
+# %% ../../nbs/model/03_attention.ipynb #13dd9697
 @dataclass
 class RowBounds:
     """The lengths of the rows in a packed sequence."""
@@ -27,27 +28,26 @@ class RowBounds:
     lengths: list[int]
     device: torch.device
 
-    @cached_property
-    def offsets(self) -> Tensor:
-        """Where each row starts, and the last ends."""
-        return torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
+    def __post_init__(self) -> None:
+        self.host_offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
+        self.offsets = to_device(self.host_offsets.clone(), self.device)  # Where each row starts, and the last ends
 
 
 def _attend_row(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-    length = q.shape[2]
+    # The query heads that share a key head make one batch entry, so keys and values are views and not copies
+    length, q = q.shape[2], q[0].unflatten(0, (k.shape[1], -1))
+    k, v = (tensor.transpose(0, 1).expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
     if softcap is None and (window is None or length <= window):
-        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=q.is_cpu)
-    visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - (window or length))
-    if softcap is None:
-        return nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale, enable_gqa=q.is_cpu)
-    scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
-    return scores.masked_fill(~visible, -torch.inf).softmax(dim=-1, dtype=torch.float32).to(v.dtype) @ v
-
-
-def _has_flash(q: Tensor, v: Tensor) -> bool:
-    width = q.shape[-1]
-    fits = q.dtype != torch.float32 and width == v.shape[-1] and width % 8 == 0 and width <= 192
-    return q.is_cuda and fits and torch.cuda.get_device_capability(q.device)[0] >= 8
+        output = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+    elif softcap is None:
+        output = nn.functional.scaled_dot_product_attention(
+            q, k, v, visible_keys(length, window, q.device), scale=scale
+        )
+    else:
+        scores = torch.tanh(torch.einsum("kgqw,ktw->kgqt", q, k[:, 0]) * (scale / softcap)) * softcap
+        weights = scores.masked_fill(~visible_keys(length, window, q.device), -torch.inf).softmax(-1, torch.float32)
+        output = torch.einsum("kgqt,ktw->kgqw", weights.to(v.dtype), v[:, 0])
+    return output.permute(2, 0, 1, 3)
 
 
 def packed_attention(
@@ -61,26 +61,25 @@ def packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    flash: bool = True,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """Causal attention within each row, in the form that transformers calls."""
     q, k, v = map(autocast_input, (query, key, value))
-    if (repeats := q.shape[1] // k.shape[1]) > 1 and (softcap or not q.is_cpu):  # The CPU's kernel shares heads itself
-        k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    if softcap is None and _has_flash(q, v):
-        offsets, longest = row_bounds.offsets, max(row_bounds.lengths)
-        window = (sliding_window - 1 if sliding_window else -1, 0)
+    if flash and softcap is None and q.shape[-1] == v.shape[-1] and has_flash(q.device, q.dtype, q.shape[-1]):
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
-        return varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=window)[None], None
+        bounds = row_bounds.offsets, row_bounds.host_offsets
+        return flash_attention(q, k, v, *bounds, scale, sliding_window or 0)[0][None], None
     rows = zip(*(tensor.split(row_bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
-    return torch.cat(
-        [_attend_row(q, k, v, scale, sliding_window, softcap).transpose(1, 2) for q, k, v in rows], dim=1
-    ), None
+    return torch.cat([_attend_row(q, k, v, scale, sliding_window, softcap) for q, k, v in rows]).flatten(1, 2)[
+        None
+    ], None
 
 
 PACKED = "fsdpqlora_packed"
 AttentionInterface.register(PACKED, packed_attention)
+AttentionInterface.register(f"{PACKED}_plain", partial(packed_attention, flash=False))
 
 # %% ../../nbs/model/03_attention.ipynb #8606ee17
 def can_pack(model: PreTrainedModel) -> bool:
@@ -96,10 +95,10 @@ def can_pack(model: PreTrainedModel) -> bool:
     )
 
 
-def choose_attention(model: PreTrainedModel, packed: bool) -> None:
+def choose_attention(model: PreTrainedModel, packed: bool, flash: bool = True) -> None:
     """Set the model's attention for packed passes, or for padded ones."""
     config = model.config.get_text_config()  # A vision tower keeps its own
     if packed:
-        config._attn_implementation = PACKED
+        config._attn_implementation = PACKED if flash else f"{PACKED}_plain"
     elif getattr(config, "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # PyTorch's fused attention cannot cap its scores

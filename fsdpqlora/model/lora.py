@@ -12,6 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ..kernels.matmul import quantized_matmul
+from ..kernels.saving import saved_first
 from ..weights.linear import QuantizedLinear, autocast_input
 
 # %% ../../nbs/model/05_lora.ipynb #119a99a3
@@ -66,16 +68,26 @@ class Adapted(nn.Module):
             self.known_norms = norms if torch.is_inference_mode_enabled() else None
         return self.lora_magnitude_vector / norms
 
+    def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
+        base, adapter = self.base_layer, (self.lora_A.weight, self.lora_B.weight, self.scaling)
+        weight = base.codes, getattr(base, "scales", None), base.format, 0, base.out_features
+        with saved_first(dropped):
+            return quantized_matmul(x, *weight, *adapter, None if dropped is x else dropped)
+
+    def _plain(self, x: Tensor, dropped: Tensor) -> Tensor:
+        base = self.base_layer
+        output = base.product(x, 0, base.out_features)
+        factors = self.lora_A(dropped) * self.scaling, self.lora_B.weight.to(x.dtype).T
+        if self.lora_magnitude_vector is None:
+            return output.addmm_(*factors)
+        frozen = output if dropped is x else base.product(dropped, 0, base.out_features)
+        return (output - frozen + self.gains() * frozen.addmm(*factors)).to(x.dtype)
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return self.base_layer(x)
         base, flat = self.base_layer, autocast_input(x).flatten(0, -2)
-        output, dropped = base.product(flat, 0, base.out_features), self.lora_dropout(flat)
-        factors = self.lora_A(dropped) * self.scaling, self.lora_B.weight.to(flat.dtype).T
-        if self.lora_magnitude_vector is None:
-            output = output.addmm_(*factors)
-        else:
-            frozen = output if dropped is flat else base.product(dropped, 0, base.out_features)
-            output = (output - frozen + self.gains() * frozen.addmm(*factors)).to(flat.dtype)
+        dropped = self.lora_dropout(flat) if self.lora_dropout.training and self.lora_dropout.p else flat
+        output = (self._fused if base.fused and self.lora_magnitude_vector is None else self._plain)(flat, dropped)
         output = output if base.bias is None else output + base.bias.to(output.dtype)
-        return output.view(*x.shape[:-1], -1)
+        return output.view(*x.shape[:-1], base.out_features)

@@ -28,7 +28,7 @@ from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import Refused
-from ..weights.formats import GROUP
+from ..kernels.formats import GROUP
 from ..weights.prequantized import saved_format
 from ..weights.shards import read_json
 from ..weights.store import Slot

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..kernels.formats import Parts, dequantize, group_count, quantize
 from .adapters import Values, file_name
 from .recipe import Recipe, blocks_name, starts_at_zero
 from .skeleton import slots_of, table_names
-from ..weights.formats import Parts, dequantize, group_count, quantize
 from ..weights.linear import QuantizedLinear
 from ..weights.store import Slot, Store
 

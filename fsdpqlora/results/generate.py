@@ -24,14 +24,15 @@ from transformers import (
 )
 
 from ..data.masks import ChatFormat
-from ..model.assembly import mapped_model
 from ..model.attention import choose_attention
-from ..model.passes import follow_blocks
-from ..model.policy import place_group
 from ..model.skeleton import find_blocks
+from ..parallel.assembly import mapped_model
+from ..parallel.passes import follow_blocks
+from ..parallel.policy import place_group, stream_blocks
 from ..ranks import compute_dtype, pulse
 from .tuned import Tuned
 from ..settings import Sampling, Settings
+from ..weights.linear import QuantizedLinear
 
 # %% ../../nbs/results/01_generate.ipynb #c4031c33
 def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
@@ -62,7 +63,10 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
         pulse.beat()
     block.register_forward_hook(partial(_move_output, first))
     place_group(model, "", values, first, placed)
-    follow_blocks(list(blocks.values()))
+    for layer in (module for module in model.modules() if isinstance(module, QuantizedLinear)):
+        layer.fused = "matmul" not in settings.plain_paths
+    follow_blocks(list(blocks.values()), on_cpu=not room)
+    stream_blocks(list(blocks.values())[: max(0, len(blocks) - sum(room))], settings, first)
     return model
 
 # %% ../../nbs/results/01_generate.ipynb #7a993003

@@ -19,16 +19,16 @@ from torch import Tensor
 from ..data.images import PROCESSOR_FILES
 from ..data.masks import ChatFormat, has_tokenizer, load_tokenizer
 from ..folder import write_json, written_aside
+from ..kernels.formats import Parts
 from ..model.adapters import Values, adapt, file_name, targeted
-from ..model.assembly import token_rows_by_table
 from ..model.names import names_on_disk, published_names
 from ..model.skeleton import deepened, is_tied, skeleton, slots_of, table_names
 from ..model.tensors import ModelTensors, as_parts, stored_tensors
+from ..parallel.assembly import token_rows_by_table
 from ..planning.job import Base
 from ..ranks import pulse
 from .generate import stop_tokens
 from .tuned import Tuned, read_joined
-from ..weights.formats import Parts
 from ..weights.shards import in_stages, read_json
 from ..weights.store import row_pieces, source_shape
 from ..weights.writer import in_groups, write_tensors

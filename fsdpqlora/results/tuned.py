@@ -21,11 +21,11 @@ from ..data.masks import has_tokenizer
 from ..errors import Refused
 from ..folder import RunFolder, read_versioned
 from ..model.adapters import BASE_FILE, CONFIG_FILE, Values, file_name, open_adapter, saved_values
-from ..model.assembly import assemble
 from ..model.lora import Adapted
 from ..model.names import published_names
 from ..model.recipe import Recipe
 from ..model.vocabulary import TokenRows
+from ..parallel.assembly import assemble
 from ..planning.job import Base, newest_adapter, open_base, unsaved_work
 from ..settings import Settings
 from ..training.checkpoints import trained_tensors

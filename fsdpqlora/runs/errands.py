@@ -30,6 +30,7 @@ from ..ranks import pulse
 from ..results.merge import write_merged
 from ..results.tuned import Tuned, both_sides, open_tuned
 from .background import release, run_errand
+from .checking import paths_to_check, self_checked
 from .processes import Orders
 from .views import say
 from ..settings import Settings
@@ -126,7 +127,11 @@ def evaluate(source: str | Path, dataset: Any, **options: Any) -> dict[str, Any]
     config, resources = job.config, find_resources(job.config)
     say(audit_text(job.corpus))
     work = job.workload(resources, training=False)
-    settings = choose(work, replace(config, use_gradient_checkpointing=False), resources)
+    config = replace(config, use_gradient_checkpointing=False, compile=False)
+    resources = self_checked(resources, config, paths_to_check(choose(work, config, resources), config))
+    settings = choose(work, config, resources)
+    for line in resources.check.lines(config):
+        say(line)
     return run_errand(partial(_evaluate_task, tuned, job, settings), orders_that_fit(work, settings, config, resources))
 
 # %% ../../nbs/runs/14_errands.ipynb #1cf37f51

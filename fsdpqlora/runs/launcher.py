@@ -28,10 +28,10 @@ from accelerate import notebook_launcher
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from ..folder import RunFolder
+from ..kernels.formats import load_bitsandbytes
 from ..machine import usable_cores
 from ..ranks import from_all_ranks, join_ranks, pulse, rank_count
 from .processes import Orders, die_with_parent, error_report
-from ..weights.formats import load_bitsandbytes
 
 # %% ../../nbs/runs/03_launcher.ipynb #2d9e7b6b
 def check_collective(device: str) -> None:

@@ -16,9 +16,9 @@ from ..folder import RunFolder
 from ..options import PER_START, RESUMABLE
 from ..planning.choice import fits
 from ..planning.job import Job, find_resources, with_data
-from ..planning.plan import make_plan
 from ..results.sharing import has_result
 from ..results.tuned import base_of_run
+from .checking import plan_after_check
 from .nodes import with_own_data
 from .starting import checked_plan, data_record, hand_over
 from ..settings import Settings
@@ -73,7 +73,7 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
             folder,
         )
         _check_data(job, record, options)
-        plan, before = make_plan(job, find_resources(config)), Settings(**record["plan"]["settings"])
+        plan, before = plan_after_check(job, find_resources(config)), Settings(**record["plan"]["settings"])
         if record["state"] == "finished" and plan.work.steps <= record["plan"]["steps"]:
             raise Refused(
                 f"This run has finished its {record['plan']['steps']} steps. Raise --max_steps or --num_epochs."

@@ -33,9 +33,10 @@ from ..ranks import pulse
 from ..results.generate import load_for_generation, new_tokens, stop_tokens, text_pieces
 from ..results.tuned import Tuned, both_sides
 from .background import release, start_errand
+from .checking import paths_to_check, self_checked
 from .errands import build_ahead, errand_config, open_source, orders_that_fit
 from .processes import is_alive
-from .views import raise_if_failed
+from .views import raise_if_failed, say
 from ..settings import Sampling, Settings
 
 # %% ../../nbs/runs/15_serving.ipynb #0c523d67
@@ -91,6 +92,12 @@ def _room(work: Workload, settings: Settings, resources: Resources) -> list[int]
     return [max(0, int((spare - table) // work.size.block_bytes))] * len(resources.gpus)
 
 
+def _weight_source(config: Config, resources: Resources) -> str:
+    if config.weight_source == "gathered":
+        raise Refused("Generation runs in one process, so it has nothing to all-gather. Leave out --weight_source.")
+    return "streamed" if resources.gpus or config.weight_source == "streamed" else "resident"
+
+
 def _server(tuned: Tuned, config: Config, tokens: int) -> Server:
     weights = tuned.weights and (tuned.weights, tuned.weights.stat().st_mtime_ns)
     key = (build_ahead(tuned.base, config), weights, replace(config, model_name="any"))
@@ -102,8 +109,15 @@ def _server(tuned: Tuned, config: Config, tokens: int) -> Server:
         longest_row=tokens, pass_tokens=tokens, step_tokens=1, training=False, cached_tokens=tokens
     )
     settings = Settings(resources.device, 1, choose_precision(config, resources), tokens, 0, blocks)
+    settings = replace(settings, weight_source=_weight_source(config, resources))
     orders, room = orders_that_fit(work, settings, config, resources), _room(work, settings, resources)
     settings = replace(settings, offloaded_blocks=max(0, blocks - sum(room)))
+    if settings.offloaded_blocks and resources.gpus and config.weight_source == "resident":
+        raise Refused(f"Only {sum(room)} of {blocks} blocks fit on the GPUs. Leave out --weight_source resident.")
+    check = self_checked(resources, config, paths_to_check(settings, replace(config, compile=False))).check
+    settings = replace(settings, plain_paths=check.turned_off(config))
+    for line in check.lines(config):
+        say(line)
     _servers[:] = [Server(start_errand(partial(_serve, tuned, settings, room, os.getpid()), orders), key, tokens)]
     return _servers[0]
 

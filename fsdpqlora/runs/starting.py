@@ -25,8 +25,9 @@ from ..model.recipe import expanded_tensors
 from ..options import require
 from ..planning.choice import leaner
 from ..planning.job import Job, find_resources, prepare
-from ..planning.plan import Plan, make_plan
+from ..planning.plan import Plan
 from ..results.sharing import has_result, result_files
+from .checking import plan_after_check
 from .nodes import lead, node_orders, with_own_data
 from .supervisor import start_supervisor
 from .views import say
@@ -115,6 +116,7 @@ def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     job = with_own_data(config, base, plan.job.schedule(settings.world_size).rows_per_step, folder)
     orders = node_orders(config, settings.device, settings.world_size)
     is_store = "store.json" in base.checkpoint.sizes  # Its name is then that of the model that it was made of
+    folder.update(self_check=asdict(plan.resources.check))
     folder.update(store_folder=str(base.checkpoint.folder.absolute()) if is_store else None)
     attempts = filter(None, [settings, leaner(plan.work, config, plan.resources, settings)])
     tasks = (
@@ -138,7 +140,7 @@ def start_run(config: Config) -> RunFolder:
             or source.resolve().is_relative_to(folder.checkpoints.resolve())
         ):
             raise Refused(f"--{option} is in --output_dir, and would be overwritten. Choose another --output_dir.")
-    plan, checkpoint = checked_plan(make_plan(job, resources)), job.base.checkpoint
+    plan, checkpoint = checked_plan(plan_after_check(job, resources)), job.base.checkpoint
     store, recipe = job.base.store_path(), asdict(job.base.recipe)
     record = {
         "model": {"revision": checkpoint.revision, "store": store.name},

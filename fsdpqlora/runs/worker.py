@@ -8,6 +8,7 @@ __all__ = ['STEPS_TO_TRIM', 'training_task']
 # %% ../../nbs/runs/10_worker.ipynb #b7559653
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,10 +28,10 @@ from fsdpqlora.model.adapters import (
     saved_values,
     trained_parameters,
 )
-from ..model.assembly import assemble
 from ..model.recipe import Recipe
 from ..model.tensors import stored_tensors
 from ..model.vocabulary import untrained_tokens
+from ..parallel.assembly import assemble
 from ..planning.job import Job
 from ..ranks import compute_dtype, from_rank_0, pulse, sum_over_ranks, this_rank
 from ..results.merge import write_tokenizer
@@ -115,7 +116,8 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Learner, Tra
     initial = trained_tensors(job.initial_weights) if job.initial_weights else {}
     if initial and recipe.order:
         _check_expansion(initial, recipe, store)
-    model = assemble(store, recipe, saved_values(initial) if initial else fresh_values(config.seed), settings)
+    values = saved_values(initial) if initial else fresh_values(config.seed)
+    model = assemble(store, recipe, values, settings, notify=partial(_notify, folder))
     if config.verbose:
         _notify(folder, f"{settings}\n{model}")
     if this_rank() == 0 and recipe.adapter:
@@ -156,7 +158,7 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
             if this_rank() == 0:
                 append_record(folder.metrics, line)
             report(line)
-            if state.step % STEPS_TO_TRIM == 0:
+            if state.step % STEPS_TO_TRIM == 0 and settings.device == "cpu":
                 trim_heap()
             due = state.step % config.save_steps == 0 if config.save_steps else time.monotonic() > next_save
             stop, due_anywhere = sum_over_ranks([bool(folder.stop_reason()), due])

@@ -4,29 +4,32 @@
 
 # %% auto #0
 __all__ = ['stock_model', 'plain_stack', 'stock_result', 'saved_in_4_bits', 'plain_loss', 'tiny_recipe', 'trainable',
-           'tiny_adapter', 'trainable_pair', 'stock_gradients', 'assert_same_gradients']
+           'tiny_adapter', 'trainable_pair', 'stock_gradients', 'assert_same_gradients', 'empty_70b']
 
 # %% ../../nbs/testing/02_reference.ipynb #4fc4320a
+import json
+import math
 import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig
 
 from ..config import make_config
+from ..kernels.formats import load_bitsandbytes
 from ..model.adapters import file_name, fresh_values, save_adapter, trained_parameters
-from ..model.assembly import assemble
 from ..model.names import ensure_store
 from ..model.recipe import Recipe, new_recipe
-from ..model.skeleton import skeleton
+from ..model.skeleton import skeleton, slots_of
+from ..parallel.assembly import assemble
 from ..ranks import whole
 from ..settings import Settings
-from .samples import auto_class, tiny_tokenizer
+from .samples import auto_class, llama_2_70b, tiny_tokenizer
 from .sandbox import scratch
-from ..weights.formats import load_bitsandbytes
 from ..weights.shards import open_checkpoint
 
 # %% ../../nbs/testing/02_reference.ipynb #d36eaa75
@@ -161,3 +164,21 @@ def assert_same_gradients(ours: Any, theirs: Any, tolerance: float = 1e-4) -> fl
     errors = torch.stack([(found[name] - expected[name]).norm() / (expected[name].norm() + 1e-3) for name in found])
     assert errors.max() < tolerance, f"gradients differ by {errors.max():.2g}"
     return errors.max().item()
+
+# %% ../../nbs/testing/02_reference.ipynb #23d1c0ab
+def empty_70b(blocks: int) -> Any:
+    """A stand-in for the store of a Llama-2-70B that has this many blocks."""
+    folder, fields = scratch(), json.loads((llama_2_70b() / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(fields | {"num_hidden_layers": blocks}))
+    slots = slots_of(skeleton(folder))
+
+    def read(name: str) -> dict[str, torch.Tensor]:
+        if not slots[name].quantized:
+            return {"values": torch.empty(slots[name].shape, dtype=torch.bfloat16)}
+        n_rows = math.prod(slots[name].shape) // 64
+        return {
+            "codes": torch.empty(n_rows, 32, dtype=torch.uint8),
+            "scales": torch.empty(n_rows, dtype=torch.bfloat16),
+        }
+
+    return SimpleNamespace(path=folder, read=read, manifest={"tensors": slots})

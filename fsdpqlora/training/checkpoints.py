@@ -28,7 +28,7 @@ from torch import Tensor
 from ..errors import Refused
 from ..folder import read_versioned, write_json
 from ..machine import home
-from ..model.policy import own_rows
+from ..parallel.policy import own_rows
 from ..ranks import from_all_ranks, from_rank_0, local, pulse, rank_count, this_rank, whole
 from .state import TrainingState
 from ..weights.shards import map_file

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..machine import cpu_has_bf16
+from ..kernels.matmul import is_native
 
 # %% ../../nbs/training/03_emulation.ipynb #ac314f16
 class _WideProducts(TorchDispatchMode):
@@ -28,5 +28,4 @@ class _WideProducts(TorchDispatchMode):
 
 def fastest_products(device: str, dtype: torch.dtype) -> AbstractContextManager:
     """A context for forward and backward passes whose products are in `dtype`."""
-    is_native = device == "cuda" or dtype == torch.float32 or dtype == torch.bfloat16 and cpu_has_bf16()
-    return nullcontext() if is_native else _WideProducts()
+    return nullcontext() if is_native(device, dtype) else _WideProducts()

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
@@ -55,26 +56,36 @@ class Learner:
         pixels = self.vision.pixels(pictures) if self.vision else None
         return collate([corpus[row] for row in rows], is_packed(self.model), self.settings.device, pixels)
 
-    def run(self, corpus: Corpus, rows: list[int], loss_scale: float | None = None) -> tuple[float, list[int]]:
-        """This rank's share of the mean loss of `rows`, and its rows in passes whose loss was not finite.
+    def micro_batch_losses(
+        self, corpus: Corpus, rows: list[int], loss_scale: float | None = None
+    ) -> tuple[list[list[int]], Tensor]:
+        """This rank's micro-batches of `rows`, and each one's summed loss, still on the device.
 
-        With a `loss_scale`, the mean's gradient times that is left on the parameters.
+        With a `loss_scale`, the gradient of the mean loss times that is left on the parameters.
         """
         packed, dtype = is_packed(self.model), compute_dtype(self.settings.precision)
-        least = self.config.gradient_accumulation_steps if loss_scale else 1
+        # Each micro-batch would bring streamed weights over the bus again
+        least = self.config.gradient_accumulation_steps if loss_scale and not self.settings.streams else 1
         dealt = deal(corpus.lengths[rows].tolist(), rank_count(), self.settings.tokens_per_pass, least, packed)
         passes = [[rows[index] for index in indices] for indices in dealt[this_rank()]]
-        n_labels = count_labels(corpus, rows)
-        scale = loss_scale * rank_count() / n_labels if loss_scale else None
+        scale = loss_scale * rank_count() / count_labels(corpus, rows) if loss_scale else None
         sums = []
         for mine in passes:
             if self.settings.no_sync and isinstance(self.model, FSDPModule):
                 self.model.set_requires_gradient_sync(mine is passes[-1])
             with fastest_products(self.settings.device, dtype):
                 sums.append(summed_loss(self.model, self.batch(corpus, mine), dtype, scale))
-        losses = torch.stack(sums).tolist()  # GPU sync
-        broken = [row for mine, loss in zip(passes, losses, strict=True) if not math.isfinite(loss) for row in mine]
-        return sum(losses) / n_labels, broken
+        return passes, torch.stack(sums)
+
+    def run(self, corpus: Corpus, rows: list[int], loss_scale: float | None = None) -> tuple[float, list[int]]:
+        """This rank's share of the mean loss of `rows`, and its rows in passes whose loss was not finite."""
+        passes, sums = self.micro_batch_losses(corpus, rows, loss_scale)
+        losses = sums.tolist()  # GPU sync
+        return sum(losses) / count_labels(corpus, rows), _broken_rows(passes, losses)
+
+
+def _broken_rows(passes: list[list[int]], losses: list[float]) -> list[int]:
+    return [row for mine, loss in zip(passes, losses, strict=True) if not math.isfinite(loss) for row in mine]
 
 
 def count_labels(corpus: Corpus, rows: list[int]) -> int:
@@ -115,9 +126,11 @@ def train_step(learner: Learner, state: TrainingState, corpus: Corpus, schedule:
     set_dropout(learner.model, config.lora_dropout > 0)
 
     loss_scale = state.loss_scale * FP16_SCALE if scaled else 1.0
-    loss, broken = learner.run(corpus, rows, loss_scale)
+    passes, sums = learner.micro_batch_losses(corpus, rows, loss_scale)
     gradients = [local(parameter.grad) for parameter in state.parameters.values() if parameter.grad is not None]
-    loss, squares = sum_over_ranks([loss, torch.nn.utils.get_total_norm(gradients).item() ** 2])
+    own_norm = torch.nn.utils.get_total_norm(gradients).to(sums.device)
+    *losses, own_norm = torch.cat([sums, own_norm[None]]).tolist()  # The step's one GPU sync
+    loss, squares = sum_over_ranks([sum(losses) / count_labels(corpus, rows), own_norm**2])
     norm = math.sqrt(squares * learner.settings.shards / rank_count()) / loss_scale  # Each copy was counted
 
     if math.isfinite(loss) and math.isfinite(norm):
@@ -131,7 +144,7 @@ def train_step(learner: Learner, state: TrainingState, corpus: Corpus, schedule:
     elif math.isfinite(loss) and loss_scale > 1:
         state.loss_scale, state.steps_at_scale = state.loss_scale / 2, 0
     else:
-        raise _not_finite(step, loss, corpus, rows, broken)
+        raise _not_finite(step, loss, corpus, rows, _broken_rows(passes, losses))
     state.optimizer.zero_grad()
     state.step = step
     return {

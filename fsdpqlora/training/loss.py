@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ..data.batching import Batch
 from ..errors import Refused
 from ..model.attention import PACKED, RowBounds
-from ..ranks import pulse
+from ..ranks import pulse, to_device
 
 # %% ../../nbs/training/00_loss.ipynb #41110422
 _PROBE = (2.0**-12, 2.0**30, -40.0, 1.0, 25.0)
@@ -39,12 +39,12 @@ def logit_transform(answers: Tensor) -> Callable[[Tensor], Tensor]:
 # %% ../../nbs/training/00_loss.ipynb #3a44893a
 def is_packed(model: PreTrainedModel) -> bool:
     """Whether the model takes packed passes."""
-    return model.config.get_text_config()._attn_implementation == PACKED
+    return model.config.get_text_config()._attn_implementation.startswith(PACKED)
 
 
 def chunk_tokens(vocabulary: int, device: str) -> int:
     """The positions whose logits exist at one time."""
-    return max(64, (2**26 if device == "cuda" else 2**23) // vocabulary)
+    return max(64, (2**23 if device == "cpu" else 2**26) // vocabulary)
 
 
 def _head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
@@ -53,7 +53,8 @@ def _head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
         {"position_ids": batch.positions, "row_bounds": RowBounds(batch.lengths, device)} if is_packed(model) else {}
     )
     inputs |= {} if batch.pixels is None else {"pixel_values": batch.pixels}
-    head.stand_in = torch.tensor([[_PROBE]]).to(device, non_blocking=True)
+    head.stand_in = to_device(torch.tensor([[_PROBE]]), device)
+    model.get_input_embeddings().host_ids = batch.host_ids
     try:
         answers = model(input_ids=batch.ids, use_cache=False, **inputs).logits
         if not hasattr(head, "transform"):
@@ -93,9 +94,11 @@ def summed_loss(
                 logits = head.logits(chunk.requires_grad_(learning))
             logits = head.transform(logits.float())
             total += batch.weight * _cross_entropy(logits, labels, gradient_scale and gradient_scale * batch.weight)
-            del logits
             gradients.append(chunk.grad)
+            del logits, chunk
             pulse.beat()
         if learning:
-            hidden.backward(torch.cat(gradients))
+            edge, gradient = torch.autograd.graph.get_gradient_edge(hidden), torch.cat(gradients)
+            del hidden, gradients  # Two hidden states fewer during the backward pass
+            torch.autograd.backward([edge], [gradient])
     return total

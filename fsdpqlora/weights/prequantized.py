@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import Refused
-from .formats import GROUP, Parts, load_bitsandbytes
+from ..kernels.formats import GROUP, Parts, load_bitsandbytes
 from .shards import Checkpoint, read_json
 
 # %% ../../nbs/weights/05_prequantized.ipynb #cbc19d4c

@@ -25,11 +25,11 @@ from torch import Tensor
 
 from ..errors import Refused
 from ..folder import read_versioned, try_lock, write_json, written_aside
+from ..kernels.formats import FORMATS, GROUP, Parts, dequantize, group_count, quantize
+from ..kernels.matmul import TILE, tiles
 from ..machine import home
 from ..ranks import pulse
 from .downloads import folder_bytes
-from .formats import FORMATS, GROUP, Parts, dequantize, group_count, quantize
-from .linear import TILE, tiles
 from .prequantized import read_codes, saved_format, state_names
 from .shards import Checkpoint, Unreachable, in_stages, is_side_file, open_checkpoint
 from .writer import Specs, digest, write_tensors
