@@ -16,6 +16,8 @@ from fsdpqlora.testing import flags, scratch, use_scratch_home
 
 COLUMNS = ("width", "layers", "vocabulary", "context", "batch", "ranks", "checkpointed")
 RUNS = [("135m", 30, 49152, 256, 1, 2, False), ("1b", 4, 32000, 512, 1, 1, True), ("7b", 2, 8000, 128, 2, 1, True)]
+# The constants for CPUs were set on those three, and not on these
+RUNS += [("135m", 12, 8000, 1024, 1, 1, False), ("0.5b", 8, 32000, 256, 2, 2, True), ("3b", 3, 8000, 512, 1, 2, False)]
 
 
 def compare(shape, layers, vocabulary, context, batch, ranks, checkpointed):

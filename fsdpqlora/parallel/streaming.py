@@ -28,13 +28,16 @@ class Ring:
         self.link, self.buffer_bytes = link, buffer_bytes
         self.buffers = deque[tuple[Tensor, Any]]((link.host_buffer(buffer_bytes), None) for _ in range(RING_BUFFERS))
 
-    def send(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        """Copy `source` to `target` once the event `after` has passed. Returns the event of the last piece."""
-        for piece, place in zip(source.split(self.buffer_bytes), target.split(self.buffer_bytes), strict=True):
-            buffer, copied = self.buffers.popleft()
+    def send(self, target: Tensor, parts: dict[int, Tensor], after: Any) -> Any:
+        """Fill `target` with `parts`, each at its offset, once the event `after` has passed. Returns its end event."""
+        for start in range(0, len(target), self.buffer_bytes):
+            stop, (buffer, copied) = min(start + self.buffer_bytes, len(target)), self.buffers.popleft()
             if copied is not None:
                 self.link.finish(copied)
-            copied = self.link.copy(place, buffer[: len(piece)].copy_(piece), after)
+            for offset, part in parts.items():
+                if (first := max(start, offset)) < (last := min(stop, offset + len(part))):
+                    buffer[first - start : last - start] = part[first - offset : last - offset]
+            copied = self.link.copy(target[start:stop], buffer[: stop - start], after)
             self.buffers.append((buffer, copied))
         return copied
 
@@ -70,29 +73,27 @@ class WeightStream:
     def __init__(self, blocks: list[nn.Module], link: Link) -> None:
         mapped = [{name: p.data for name, p in block.named_parameters() if is_packed_part(name)} for block in blocks]
         slot_bytes = max(_offsets(list(parts.values()))[-1] for parts in mapped)
-        largest = max(part.nbytes for parts in mapped for part in parts.values())
-        self.link, self.ring, self.reader = link, Ring(link, min(RING_BUFFER_BYTES, largest)), ThreadPoolExecutor(1)
+        self.link, self.ring, self.reader = link, Ring(link, min(RING_BUFFER_BYTES, slot_bytes)), ThreadPoolExecutor(1)
         self.slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=link.device) for _ in blocks[:2]]
         self.arrivals: dict[int, tuple[int, Future]] = {}  # By slot: the block that is in it, or on its way
         self.copies = [self._take_over(index, blocks[index], parts) for index, parts in enumerate(mapped)]
 
-    def _take_over(self, index: int, block: nn.Module, parts: dict[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        copies = []
-        for (name, part), start in zip(parts.items(), _offsets(list(parts.values())), strict=False):
+    def _take_over(self, index: int, block: nn.Module, parts: dict[str, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        *starts, end = _offsets(list(parts.values()))
+        for (name, part), start in zip(parts.items(), starts, strict=True):
             place, (owner, _, attribute) = self.slots[index % 2][start : start + part.nbytes], name.rpartition(".")
             view = nn.Parameter(place.view(part.dtype).view(part.shape), requires_grad=False)
             setattr(block.get_submodule(owner), attribute, view)
-            copies.append((place, _as_bytes(part)))
         block.register_forward_pre_hook(lambda *_: self._reach(index, index + 1))
         before_backward(block, partial(self._reach, index, index - 1))
-        return copies
-
-    def _read(self, index: int, after: Any) -> Any:
-        return [self.ring.send(place, part, after) for place, part in self.copies[index]][-1]
+        return self.slots[index % 2][:end], dict(zip(starts, map(_as_bytes, parts.values()), strict=True))
 
     def _request(self, index: int) -> Future:
         if self.arrivals.get(index % 2, (None,))[0] != index:
-            self.arrivals[index % 2] = index, self.reader.submit(self._read, index, self.link.computed())
+            self.arrivals[index % 2] = (
+                index,
+                self.reader.submit(self.ring.send, *self.copies[index], self.link.computed()),
+            )
         return self.arrivals[index % 2][1]
 
     def _reach(self, index: int, upcoming: int) -> None:

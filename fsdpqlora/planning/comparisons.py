@@ -7,6 +7,7 @@ __all__ = ['RandomStore', 'compare', 'measure_rates']
 
 # %% ../../nbs/planning/04_comparisons.ipynb #be6d86c6
 import math
+import statistics
 import time
 import zlib
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from transformers import LlamaConfig
 
 from ..config import Config
 from ..data.batching import collate
-from ..kernels.formats import Parts, dequantize, quantize
+from ..kernels.formats import Parts, quantize
 from ..model.adapters import fresh_values, trained_parameters
 from ..model.attention import RowBounds, packed_attention
 from ..model.recipe import new_recipe
@@ -34,6 +35,7 @@ from ..ranks import compute_dtype
 from ..settings import FAST_PATHS, Settings
 from ..training.emulation import fastest_products
 from ..training.loss import summed_loss
+from ..weights.linear import QuantizedLinear
 from ..weights.store import Store
 
 # %% ../../nbs/planning/04_comparisons.ipynb #99528eab
@@ -82,16 +84,16 @@ def _stepper(store: RandomStore, settings: Settings) -> Callable[[], list[Tensor
     return step
 
 # %% ../../nbs/planning/04_comparisons.ipynb #0278741d
-def _seconds(device: str, *functions: Callable[[], Any], repeats: int = 5) -> list[float]:
-    finish, best = torch.cuda.synchronize if device == "cuda" else lambda: None, [math.inf] * len(functions)
+def _seconds(device: str, *functions: Callable[[], Any], repeats: int = 5, pick: Callable = min) -> list[float]:
+    finish, times = torch.cuda.synchronize if device == "cuda" else lambda: None, [list[float]() for _ in functions]
     for _ in range(repeats):
-        for index, function in enumerate(functions):
+        for function, found in zip(functions, times, strict=True):
             finish()
             started = time.perf_counter()
             function()
             finish()
-            best[index] = min(best[index], time.perf_counter() - started)
-    return best
+            found.append(time.perf_counter() - started)
+    return [pick(found) for found in times]
 
 
 def _sides(path: str, base: Settings, tokens: int) -> tuple[Settings, Settings]:
@@ -123,7 +125,7 @@ def compare(path: str, store: RandomStore, base: Settings) -> dict[str, Any]:
 def _link_rates(device: str) -> dict[str, float]:
     source, link = torch.ones(8 * RING_BUFFER_BYTES, dtype=torch.uint8), link_to(torch.device(device))
     target, ring = torch.empty_like(source, device=device), Ring(link, RING_BUFFER_BYTES)
-    copies = {"bus": lambda: link.finish(ring.send(target, source, link.computed()))}
+    copies = {"bus": lambda: link.finish(ring.send(target, {0: source}, link.computed()))}
     if device == "cuda" and torch.cuda.device_count() > 1:
         copies["peer"] = partial(target.copy_, torch.empty_like(target, device="cuda:1"))
     return {name: len(source) / _seconds(device, copy, repeats=3)[0] for name, copy in copies.items()}
@@ -132,15 +134,18 @@ def _link_rates(device: str) -> dict[str, float]:
 def measure_rates(settings: Settings) -> dict[str, float]:
     """Fields of `Rates`, on this machine."""
     device, dtype, n = settings.device, compute_dtype(settings.precision), 4096 if settings.device == "cuda" else 1024
-    x, wide = (torch.randn(n, columns, device=device).to(dtype) for columns in (n, 8 * n))
-    parts, heads = quantize(x.bfloat16()), x.view(1, n, -1, 64).transpose(1, 2)
+    x, wide = (torch.randn(n, columns, device=device).to(dtype) for columns in (2 * n, 4 * n))
+    layer = QuantizedLinear(quantize(torch.randn(4 * n, 2 * n, device=device).bfloat16()), (4 * n, 2 * n))
+    layer.fused, heads = "matmul" not in settings.plain_paths, x.view(1, n, -1, 64).transpose(1, 2)
     attend = partial(packed_attention, None, heads, heads, heads, None, row_bounds=RowBounds([n], x.device))
-    jobs: dict[str, tuple[int, Callable[[], Any]]] = {  # The work, and what does it
-        "matmul": (2 * n**3, lambda: x @ x.T),
-        "attention": (2 * n**3, partial(attend, flash="attention" not in settings.plain_paths)),
-        "dequantize": (n**2, lambda: dequantize(parts, dtype)),
-        "memory": (2 * wide.nbytes, lambda: wide * 2),
-    }
+    jobs = [
+        lambda: layer(x),
+        lambda: layer(x[: n // 16]),
+        partial(attend, flash="attention" not in settings.plain_paths),
+    ]
     with fastest_products(device, dtype):
-        seconds = _seconds(device, *(function for _, function in jobs.values()), repeats=10)
-    return {name: jobs[name][0] / time for name, time in zip(jobs, seconds, strict=True)} | _link_rates(device)
+        many, few, attention, memory = _seconds(device, *jobs, lambda: wide * 2, repeats=9, pick=statistics.median)
+    weights, multiplying = 8 * n**2, max((many - few) * 16 / 15, many / 2)
+    rates = {"matmul": 2 * n * weights / multiplying, "attention": 4 * n**3 / attention}
+    rates |= {"dequantize": weights / max(many - multiplying, few / 8), "memory": 2 * wide.nbytes / memory}
+    return rates | _link_rates(device)

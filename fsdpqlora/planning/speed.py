@@ -44,6 +44,7 @@ def assumed_rates(gpu: Gpu | None, cores: int, precision: str) -> Rates:
 _FORWARD_TRAFFIC, _BACKWARD_TRAFFIC = 2.8, 5.9
 _COMPILED_SHARE = 0.27  # Of that traffic, what is left in a block that is one graph
 _PYTHON_SECONDS = 1.5e-3  # To issue an eager block once
+_GLOO_SECONDS = 5e-3  # For CPU ranks to meet at one of a block's three collectives
 
 
 def micro_batches(work: Workload, settings: Settings) -> int:
@@ -99,6 +100,7 @@ def step_seconds(
     trained_on_host = offloaded_sum(size.trained_weights, settings) * bool(gpu)
     gathering = passes * sum(size.frozen_bytes) * (shards - 1) / shards / rates.peer
     transfers += outlasting(gathering) if gpu else 2 * gathering  # On GPUs, FSDP all-gathers a block ahead
+    transfers += 3 * passes * size.blocks * _GLOO_SECONDS * (not gpu and settings.world_size > 1)
     between_ranks = work.trained * (settings.world_size > 1) * (4 * passes + 4 * (1 if settings.no_sync else passes))
     transfers += between_ranks / rates.peer + 12 * passes * trained_on_host / settings.shards / rates.bus
     return seconds | {
