@@ -17,11 +17,13 @@ import psutil
 import torch
 from transformers import AutoConfig
 
+from fsdpqlora.folder import file_digest, write_json, write_record
 from fsdpqlora.machine import library_versions, usable_cores
 from fsdpqlora.model.names import ensure_store
 from fsdpqlora.model.skeleton import skeleton, slots_of
 from fsdpqlora.testing import COMMAND, scratch, tiny_tokenizer
 from fsdpqlora.weights.shards import open_checkpoint
+from fsdpqlora.weights.store import Store
 from fsdpqlora.weights.writer import write_tensors
 
 SHAPES = {  # hidden, MLP, heads, key-value heads
@@ -80,9 +82,10 @@ def deep_store(shape: str, layers: int, vocabulary: int = 32000, device: str = "
     for file in (one / "tensors").iterdir():
         for name in {file.name.replace("layers.0.", f"layers.{layer}.") for layer in range(layers)}:
             os.link(file, store / "tensors" / name)
-    tensors = sorted(file.stem for file in (store / "tensors").iterdir())
-    for name, changes in (("config.json", {"num_hidden_layers": layers}), ("store.json", {"tensors": tensors})):
-        (store / name).write_text(json.dumps(json.loads((store / name).read_text()) | changes))
+    write_json(config := store / "config.json", json.loads(config.read_text()) | {"num_hidden_layers": layers})
+    manifest = Store(store).manifest | {"tensors": sorted(file.stem for file in (store / "tensors").iterdir())}
+    manifest["files"]["config.json"] = file_digest(config)
+    write_record(store / "store.json", manifest)
     return store
 
 

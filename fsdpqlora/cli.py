@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from .config import Config
-from .errors import Refused, RunFailed, printable
+from .errors import Refused, RunFailed, disk_errors_explained, printable
 from .options import EVALUATE_OPTIONS, GENERATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, RESUMABLE
 from .runs.processes import import_libraries
 from .settings import Sampling
@@ -69,6 +69,13 @@ class _Parser(argparse.ArgumentParser):
         raise Refused(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if (earlier := getattr(namespace, self.dest)) not in (None, value):
+            raise Refused(f"{flag} is given twice, as {earlier!r} and {value!r}. Keep one.")
+        setattr(namespace, self.dest, value)
+
+
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the options that were given."""
     parser = _Parser("fsdpqlora", description="Fine-tune language models larger than your GPUs and your RAM.")
@@ -83,9 +90,9 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         for positional in command.positional:
             sub.add_argument(positional.rstrip("?"), nargs="?" if "?" in positional else None)
         for option in command.flags:
-            style: dict[str, Any] = {"action": "append"} if option in ("prompt", "image") else {}
+            style: dict[str, Any] = {"action": "append" if option in ("prompt", "image") else _Once}
             if option in ("json", "compare", "force", "detach", "overwrite"):
-                style = {"nargs": "?", "const": "true"}
+                style |= {"nargs": "?", "const": "true"}
             sub.add_argument(f"--{option}", metavar="X", help=helps[option].replace("%", "%%"), **style)
     known, unknown = parser.parse_known_args(arguments)
     flags = _COMMANDS[known.command].flags
@@ -126,7 +133,7 @@ def _generate(options: dict[str, Any]) -> None:
     prompts = options.pop("prompt", [])
     try:
         prompts += [json.loads(options.pop("messages"))] if "messages" in options else []
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise Refused(f"--messages is not valid JSON ({error}). See `fsdpqlora generate --help`.") from None
     if not prompts:
         raise Refused('Give something to answer: --prompt "..." or --messages.')
@@ -171,7 +178,8 @@ def run_command(name: str, options: dict[str, Any]) -> int:
 def main(arguments: list[str] | None = None) -> int:
     """The `fsdpqlora` command."""
     try:
-        return run_command(*parse(sys.argv[1:] if arguments is None else arguments))
+        with disk_errors_explained():
+            return run_command(*parse(sys.argv[1:] if arguments is None else arguments))
     except (Refused, RunFailed) as error:
         print(printable(str(error)), file=sys.stderr)
         return 2 if isinstance(error, Refused) else 1

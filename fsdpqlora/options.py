@@ -26,9 +26,9 @@ PROFILE_OPTIONS = [
     "export_memory_timeline",
 ]
 
-QUANTIZE_OPTIONS = [*MACHINE_OPTIONS, "train_type", "n_bits"]
+QUANTIZE_OPTIONS = [*MACHINE_OPTIONS, "train_type", "n_bits", "disk_gib"]
 GENERATE_OPTIONS = [*QUANTIZE_OPTIONS, "precision", "model_name", "weight_source", "fast_paths"]
-MERGE_OPTIONS = ["host_gib", "hang_seconds", "force", "model_name", "train_type", "n_bits"]
+MERGE_OPTIONS = ["host_gib", "hang_seconds", "force", "model_name", "train_type", "n_bits", "disk_gib"]
 EVALUATE_OPTIONS = [
     *GENERATE_OPTIONS,
     "tokens_per_pass",
@@ -47,7 +47,16 @@ EVALUATE_OPTIONS += [
 ]
 
 # What a resumed run does not inherit, and all that it may change
-PER_START = ["detach", "force", "profile", "profile_memory", *NODE_OPTIONS, *CYCLE_OPTIONS, *PROFILE_OPTIONS]
+PER_START = [
+    "detach",
+    "force",
+    "disk_gib",
+    "profile",
+    "profile_memory",
+    *NODE_OPTIONS,
+    *CYCLE_OPTIONS,
+    *PROFILE_OPTIONS,
+]
 RESUMABLE = [
     *MACHINE_OPTIONS[:-1],
     *PER_START,

@@ -102,7 +102,7 @@ class Pulse:
             if torch.cuda.is_initialized():
                 self.status |= {"gpu": torch.cuda.memory_reserved(), "gpu_peak": torch.cuda.max_memory_reserved()}
             self.written = time.monotonic()
-            write_json(self.path, self.status | {"pid": os.getpid(), "time": time.time()})
+            write_json(self.path, self.status | {"pid": os.getpid(), "time": time.time()}, durable=False)
 
     def __reduce__(self) -> str:
         return "pulse"  # A function sent from a cell must beat the rank's own pulse, not a copy of the cell's

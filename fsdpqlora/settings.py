@@ -86,10 +86,11 @@ class Sampling:
 
     def __post_init__(self) -> None:
         parse_fields(self)
-        allowed = {"max_new_tokens": self.max_new_tokens > 0, "temperature": self.temperature >= 0}
+        allowed = {"max_new_tokens": 0 < self.max_new_tokens <= 2**24, "temperature": self.temperature >= 0}
         allowed |= {
             "top_p": 0 < self.top_p <= 1,
-            "top_k": self.top_k >= 0,
+            "top_k": 0 <= self.top_k <= 2**24,
+            "seed": -(2**63) <= (self.seed or 0) < 2**64,
             "repetition_penalty": self.repetition_penalty > 0,
         }
         for name in (name for name, within in allowed.items() if not within):

@@ -56,9 +56,10 @@ def parse_value(name: str, value: Any, kind: Any) -> Any:
     for option in _alternatives(kind):
         try:
             return _convert(value, option)
-        except ValueError:
+        except (ValueError, OverflowError):
             continue
-    raise Refused(f"--{name} cannot be {value!r}. It takes: {accepted_values(kind)}.")
+    shown = "so large" if isinstance(value, int) and abs(value) > 2**1000 else repr(value)[:200]
+    raise Refused(f"--{name} cannot be {shown}. It takes: {accepted_values(kind)}.")
 
 
 def parse_fields(options: Any) -> None:
@@ -79,7 +80,7 @@ _IN_TRANSFORMERS = {  # Names that are spelt too unlike ours to be matched
 
 def unknown_option(name: str, known: list[str]) -> Refused:
     """The refusal for a misspelt option."""
-    typed = name.replace("-", "_")
+    typed = name[:100].replace("-", "_")
     close = get_close_matches(_IN_TRANSFORMERS.get(typed, typed), known, n=1)
     hint = f"Did you mean --{close[0]}?" if close else "Run the command with --help to list the options."
     return Refused(f"There is no option --{name}. {hint}")

@@ -10,16 +10,18 @@ import glob
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
 from ..config import Config
-from .files import ROW_LIMIT, SUFFIXES, file_rows, suffix_of, too_long
+from .files import ROW_LIMIT, SUFFIXES, file_rows, suffix_of, too_deep, too_long
 from .images import image_path, image_root
 from .layouts import Example, known_columns, to_example
 from ..errors import Refused, path_hint
+from ..weights.hub import HubBusy, patiently
 
 # %% ../../nbs/data/03_sources.ipynb #6f41241d
 @dataclass(frozen=True)
@@ -46,7 +48,10 @@ def _hub_rows(name: str, config: Config) -> Iterable[dict]:
     named = _NAMED.get(name, _Named(name))
     datasets.disable_progress_bars()
     try:
-        rows = datasets.load_dataset(named.hub_name, config.dataset_subset, split=config.dataset_split or named.split)
+        split = config.dataset_split or named.split
+        rows = patiently(partial(datasets.load_dataset, named.hub_name, config.dataset_subset, split=split))
+    except HubBusy:
+        raise
     except Exception as error:  # Each layer under `datasets` has errors of its own
         raise Refused(
             f"{name} is not a file or folder, and the hub did not serve it as a data set.{path_hint(name)}\n"
@@ -124,6 +129,8 @@ def read_examples(source: Any, config: Config, sees_images: bool = False) -> Ite
             serialized = text.encode()
         except Refused as error:
             raise Refused(f"In {place} {number}, {error}") from None
+        except RecursionError:
+            raise too_deep(f"{place} {number}") from None
         except UnicodeEncodeError:
             raise Refused(f"{place} {number} holds half of a Unicode character. Repair or remove that row.") from None
         if (

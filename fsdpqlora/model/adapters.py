@@ -149,6 +149,38 @@ _KEPT_FIELDS = ["peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "fa
 _KEPT_FIELDS += ["rank_pattern", "alpha_pattern", "trainable_token_indices", "base_model_name_or_path", "use_dora"]
 
 
+# These only chose the layers, which the tensors' names give us, or say nothing of the arithmetic
+_IDLE_FIELDS = ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"]
+_IDLE_FIELDS += ["auto_mapping", "peft_version", "revision", "inference_mode", "runtime_config", "eva_config"]
+_IDLE_FIELDS += ["megatron_core", "qalora_group_size", "init_lora_weights", "bias"]
+_BASE_IS_KEPT = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")  # Ways to start that leave it alone
+_FIELD_SHAPES = {
+    "r": int,
+    "lora_alpha": int | float,
+    "lora_dropout": int | float,
+    "rank_pattern": dict,
+    "alpha_pattern": dict,
+}
+
+
+def _check_fields(name: str | Path, fields: AdapterConfig) -> None:
+    if fields.get("peft_type") != "LORA":
+        raise Refused(f"{name} is not a plain LoRA adapter (its type is {fields.get('peft_type')}). Use one that is.")
+    if (start := fields.get("init_lora_weights", True)) not in _BASE_IS_KEPT:
+        raise Refused(
+            f"{name} was started with {start}, which changes the base model's weights. Have PEFT save it as plain "
+            "LoRA, with `save_pretrained(..., path_initial_model_for_weight_conversion=...)`."
+        )
+    unknown = [key for key, value in fields.items() if value and key not in _KEPT_FIELDS + _IDLE_FIELDS]
+    unknown += ["bias"] * (fields.get("bias", "none") != "none")
+    unknown += [key for key, kind in _FIELD_SHAPES.items() if fields.get(key) and not isinstance(fields[key], kind)]
+    for key in unknown:
+        raise Refused(
+            f"{name}'s {CONFIG_FILE} sets {key} to {str(fields[key])[:60]}, which we do not compute. "
+            "Use a plain LoRA or DoRA adapter."
+        )
+
+
 def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
     """The config and the weight file of a PEFT adapter, in a folder or on the hub."""
     source = open_checkpoint(name, marker=CONFIG_FILE)
@@ -156,8 +188,7 @@ def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
     files = [file for file in (WEIGHTS_FILE, "adapter_model.bin") if file in source.sizes]
     if not files:
         raise Refused(f"{name} has no {WEIGHTS_FILE}. Name a finished adapter.")
-    if fields.get("peft_type") != "LORA" or fields.get("alora_invocation_tokens") or fields.get("layer_replication"):
-        raise Refused(f"{name} is not a plain LoRA adapter (its type is {fields.get('peft_type')}). Use one that is.")
+    _check_fields(name, fields)
     path, targets, modules = source.fetch(files[0]), set(), set()
     for tensor in map_file(path):
         if match := re.fullmatch(r"base_model\.model\.(.+\.\d+\..+)\.lora_([AB]\.weight|magnitude_vector)", tensor):
@@ -169,7 +200,8 @@ def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
         elif not (tensor.endswith("trainable_tokens_delta") or _is_saved_bias(tensor, fields)):
             raise Refused(f"{name} holds {tensor}. We take adapters on the blocks' Linears, and modules_to_save.")
     found = {"target_modules": sorted(targets)} | ({"modules_to_save": sorted(modules)} if modules else {})
-    return {key: fields[key] for key in _KEPT_FIELDS if fields.get(key)} | found, path
+    sizes = {"r": fields.get("r") or 8, "lora_alpha": fields.get("lora_alpha", 8)}  # PEFT's defaults
+    return {key: fields[key] for key in _KEPT_FIELDS if fields.get(key)} | sizes | found, path
 
 
 def _is_saved_bias(tensor: str, fields: AdapterConfig) -> bool:

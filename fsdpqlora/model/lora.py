@@ -60,7 +60,7 @@ class Adapted(nn.Module):
 
     def gains(self) -> Tensor:
         """DoRA's factor for each output. As in its paper, no gradient flows through the norms."""
-        norms = self.known_norms
+        norms = self.known_norms if torch.is_inference_mode_enabled() else None  # Training changes them
         if norms is None:
             norms = row_norms(
                 self.base_layer, self.lora_A.weight, self.lora_B.weight * self.scaling, self.lora_A.weight

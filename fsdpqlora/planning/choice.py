@@ -17,7 +17,7 @@ from typing import Any
 from ..config import Config
 from ..errors import GIB, Refused, duration, gib
 from ..kernels.matmul import is_native
-from ..machine import Gpu, Limit
+from ..machine import Gpu, Limit, rank_threads
 from .forecast import Causes, Forecast, forecast
 from .selfcheck import SelfCheck
 from .speed import Rates, assumed_rates, micro_batches, step_seconds
@@ -36,6 +36,7 @@ class Resources:
     cpu_bf16: bool = False
     disks: dict[tuple[str, ...], Limit] = field(default_factory=dict)  # By which of download, store and run share it
     check: SelfCheck = SelfCheck()
+    is_described: bool = False  # It is yet to be rented, so nothing has been downloaded or built there
 
     @property
     def device(self) -> str:
@@ -48,7 +49,9 @@ class Resources:
 
     def rates(self, precision: str) -> Rates:
         """How fast it is: as measured, or else as assumed."""
-        return replace(assumed_rates(next(iter(self.gpus), None), self.cores, precision), **self.check.rates)
+        share = 1 if self.gpus else self.cores / rank_threads(1)  # The check ran with the threads of a single rank
+        measured = {name: rate * (1 if name == "bus" else share) for name, rate in self.check.rates.items()}
+        return replace(assumed_rates(next(iter(self.gpus), None), self.cores, precision), **measured)
 
     @property
     def card(self) -> Limit:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import GIB
-from ..machine import CUDA_CONTEXT, HEAP_LIMIT
+from ..machine import CUDA_CONTEXT, DOWNLOAD_BUFFER_BYTES, HEAP_LIMIT
 from ..moved import moved_names
 from ..parallel.streaming import RING_BUFFER_BYTES, RING_BUFFERS
 from .workload import Workload
@@ -193,7 +193,8 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
         "store": work.store_bytes_to_build,
         "run": (checkpoints + result + work.data_bytes) * work.training,
     }
-    quantizing = {"buffers": ranks * size.quantizing_bytes, "runtime": processes}
+    downloading = ranks * min(DOWNLOAD_BUFFER_BYTES, work.download_bytes)  # Any rank may fetch a shard
+    quantizing = {"buffers": ranks * size.quantizing_bytes + downloading, "runtime": processes}
     pinned = _pinned(work, settings)
     if settings.device == "cpu":
         train = {cause: ranks * (n_bytes + pinned.get(cause, 0)) for cause, n_bytes in rank.items()}
@@ -206,7 +207,7 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
     }
     train = _state(ranks * _offloaded_training(work, settings) / settings.shards, work)
     train |= {cause: ranks * n_bytes for cause, n_bytes in pinned.items()} | {"runtime": processes}
-    host = {"quantize": {"buffers": ranks * 2**27, "runtime": processes}, "train": train}
+    host = {"quantize": {"buffers": ranks * 2**27 + downloading, "runtime": processes}, "train": train}
     if work.training:  # A checkpoint passes through host RAM a part at a time, and so does a block's gradient
         largest = 4 * max(*size.trained_weights, *size.trained_outside)
         host["save"] = train | {"buffers": train["buffers"] + 2 * max(min(PART_BYTES, 12 * work.trained), largest)}

@@ -167,6 +167,8 @@ class Plan:
         if len(self.resources.gpus) > 1 and not self.job.config.gpus and disk_of(Path("/dev/shm"))[1] < GIB // 4:
             found.append("/dev/shm has under 0.25 GiB free, and NCCL may need more. In Docker, pass --shm-size 1g.")
         config = self.job.config
+        if not config.disk_gib and any(limit.free > 50 * 2**40 for limit in self.resources.disks.values()):
+            found.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
         if config.compile is True and not self.settings.compile and "compile" not in self.settings.plain_paths:
             found.append(f"--compile has no effect: this CPU emulates {self.settings.precision}. Use --precision fp32.")
         return found + self.resources.check.lines(config) + needless(config)

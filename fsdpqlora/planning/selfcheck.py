@@ -11,7 +11,8 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from typing import Any
 import xxhash
 
 from ..config import Config
-from ..folder import write_json
-from ..machine import Gpu, home, library_versions, usable_cores
+from ..errors import Damaged
+from ..folder import read_versioned, write_record
+from ..machine import Gpu, home, library_versions, rank_threads
 from ..settings import FAST_PATHS
 
 # %% ../../nbs/planning/05_selfcheck.ipynb #6a03f9c0
@@ -61,7 +63,7 @@ def check_file(gpus: Sequence[Gpu], precision: str) -> Path:
     driver = Path("/proc/driver/nvidia/version")
     processor = re.findall(r"model name.*", Path("/proc/cpuinfo").read_text())[:1]
     compilers = [shutil.which(os.environ.get("CXX", "g++")), [found.version for found in distributions(name="triton")]]
-    key = [[gpu.name for gpu in gpus], driver.exists() and driver.read_text(), processor, usable_cores(), precision]
+    key = [[gpu.name for gpu in gpus], driver.exists() and driver.read_text(), processor, rank_threads(1), precision]
     return (
         home()
         / "checks"
@@ -71,11 +73,14 @@ def check_file(gpus: Sequence[Gpu], precision: str) -> Path:
 
 def read_check(file: Path) -> SelfCheck:
     """The check that `file` keeps."""
-    return SelfCheck(**json.loads(file.read_text())) if file.exists() else SelfCheck()
+    with suppress(Damaged):
+        record = read_versioned(file, 1, {"paths": dict, "rates": dict})
+        return SelfCheck(record["paths"], record["rates"])
+    return SelfCheck()
 
 
 def write_check(check: SelfCheck, file: Path) -> None:
     """Keep all that is final."""
     file.parent.mkdir(parents=True, exist_ok=True)
     final = {path: found for path, found in check.paths.items() if found["verdict"] != "unfinished"}
-    write_json(file, asdict(check) | {"paths": final})
+    write_record(file, {"format": 1, "paths": final, "rates": check.rates})

@@ -7,6 +7,7 @@ __all__ = ['SHARD_BYTES', 'Merger', 'write_tokenizer', 'write_model', 'write_mer
 
 # %% ../../nbs/results/02_merge.ipynb #d2d46cae
 import math
+import re
 import shutil
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -21,7 +22,7 @@ from ..data.masks import ChatFormat, has_tokenizer, load_tokenizer
 from ..folder import write_json, written_aside
 from ..kernels.formats import Parts
 from ..model.adapters import Values, adapt, file_name, targeted
-from ..model.names import names_on_disk, published_names
+from ..model.names import names_on_disk, published_names, spare_tensors
 from ..model.skeleton import deepened, is_tied, skeleton, slots_of, table_names
 from ..model.tensors import ModelTensors, as_parts, stored_tensors
 from ..parallel.assembly import token_rows_by_table
@@ -29,13 +30,14 @@ from ..planning.job import Base
 from ..ranks import pulse
 from .generate import stop_tokens
 from .tuned import Tuned, read_joined
-from ..weights.shards import in_stages, read_json
+from ..weights.prequantized import saved_format
+from ..weights.shards import Checkpoint, in_stages, read_json
 from ..weights.store import row_pieces, source_shape
-from ..weights.writer import in_groups, write_tensors
+from ..weights.writer import Specs, in_groups, write_tensors
 
 # %% ../../nbs/results/02_merge.ipynb #30cd7934
 class Merger:
-    """Makes each tensor of the tuned model, in float32 pieces."""
+    """Makes each tensor of the tuned model, in pieces."""
 
     def __init__(self, base: Base, values: Values, into: str = "dequantized") -> None:
         self.base, self.values, self.adapter = base, values, base.recipe.adapter or {}
@@ -70,6 +72,22 @@ class Merger:
                 rows *= (trained["lora_magnitude_vector"][span] / rows.norm(dim=1))[:, None]
             yield rows
 
+    def _stored_dtype(self, name: str) -> torch.dtype | None:
+        if not self.on_disk:
+            return self.tensors.read(name)["values"].dtype
+        return self.base.checkpoint.dtype_of(self.on_disk[self.tensors.stored_name(name)][0])
+
+    def own_dtype(self, name: str) -> torch.dtype | None:
+        """The dtype of an untrained tensor that the model keeps apart from the rest, as a router's bias in float32."""
+        is_table = name.removesuffix(".weight") in table_names(self.model)
+        if is_table or self.tensors.slots[name].quantized or self.tensors.is_trained(name):
+            return None
+        dtype, strict = self._stored_dtype(name), self.model._keep_in_fp32_modules_strict or ()
+        if dtype is None:
+            return torch.float32 if any(part in name for part in strict) else None
+        is_apart = dtype.itemsize > getattr(torch, self.base.dtype).itemsize or any(part in name for part in strict)
+        return dtype if is_apart or not dtype.is_floating_point else None
+
     def pieces(self, name: str) -> Iterator[Tensor]:
         """The tensor `name`, in runs of rows."""
         slot, owner = self.tensors.slots[name], name.removesuffix(".weight")
@@ -80,7 +98,7 @@ class Merger:
         if tokens:
             trained = self.values(file_name(f"{owner}.token_adapter.trainable_tokens_delta"), table[tokens])
         for piece in row_pieces(table):
-            rows = piece.to(torch.float32, copy=True)
+            rows = piece.to(torch.float32, copy=True) if tokens else piece
             for index, token in enumerate(tokens):
                 if start <= token < start + len(rows):
                     rows[token - start] = trained[index]
@@ -91,35 +109,64 @@ class Merger:
 SHARD_BYTES = 4 * 2**30
 
 
-def _write_weights(merger: Merger, folder: Path, dtype: torch.dtype) -> None:
-    slots, published, checkpoint = merger.tensors.slots, published_names(merger.model), merger.base.checkpoint
+def _write_shard(merger: Merger, names: list[str], arriving: Iterator[str], path: Path, dtype: torch.dtype) -> Specs:
+    slots, published = merger.tensors.slots, published_names(merger.model)
+    dtypes = {name: merger.own_dtype(name) or dtype for name in names}
+    specs = {part: (dtypes[n], source_shape(slots[n], published[n])) for n in names for part in published[n]}
+    with path.open("wb") as file:
+        pieces = (piece.to(dtypes[name]) for name in islice(arriving, len(names)) for piece in merger.pieces(name))
+        write_tensors(file, specs, pieces)
+    return specs
+
+
+def _copy_shard(checkpoint: Checkpoint, names: list[str], path: Path) -> Specs:
+    tensors = {name: checkpoint.read(name) for name in names}
+    specs = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+    with path.open("wb") as file:
+        write_tensors(file, specs, chain.from_iterable(map(row_pieces, tensors.values())))
+    return specs
+
+
+def _write_weights(merger: Merger, folder: Path, dtype: torch.dtype, spare: list[str]) -> None:
+    slots, checkpoint = merger.tensors.slots, merger.base.checkpoint
     order, arriving = list(slots), iter(slots)
     if merger.on_disk:
         needs = {name: merger.on_disk[merger.tensors.stored_name(name)] for name in slots}
         order = sorted(slots, key=lambda name: max(checkpoint.locations()[tensor] for tensor in needs[name]))
         arriving = chain.from_iterable(in_stages(checkpoint, needs))
-    sizes = {name: math.prod(slots[name].shape) * dtype.itemsize for name in order}
-    shards, weight_map = in_groups(sizes, SHARD_BYTES), dict[str, str]()
-
-    def pieces(count: int) -> Iterator[Tensor]:
-        for name in islice(arriving, count):
-            pulse.beat(done=order.index(name) / len(order))
-            yield from (piece.to(dtype) for piece in merger.pieces(name))
-
-    for number, names in enumerate(shards, 1):
-        filename = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-        specs = {
-            part: (dtype, source_shape(slots[name], published[name])) for name in names for part in published[name]
-        }
-        with (folder / filename).open("wb") as file:
-            write_tensors(file, specs, pieces(len(names)))
-        weight_map |= dict.fromkeys(specs, filename)
+    shards = in_groups({name: math.prod(slots[name].shape) * dtype.itemsize for name in order}, SHARD_BYTES)
+    count = len(shards) + len({checkpoint.locations()[name] for name in spare})
+    paths = (folder / f"model{f'-{n:05}-of-{count:05}' * (count > 1)}.safetensors" for n in range(1, count + 1))
+    written: dict[str, Specs] = {}
+    for names, path in zip(shards, paths, strict=False):
+        pulse.beat(done=len(written) / count)
+        written[path.name] = _write_shard(merger, names, arriving, path, dtype)
     next(arriving, None)  # Which releases the last download
-    if shards[1:]:
+    for names in in_stages(checkpoint, {name: [name] for name in spare}) if spare else ():
+        path = next(paths)
+        written[path.name] = _copy_shard(checkpoint, names, path)
+    if count > 1:
+        total = sum(math.prod(shape) * kind.itemsize for specs in written.values() for kind, shape in specs.values())
+        weight_map = {name: filename for filename, specs in written.items() for name in specs}
         write_json(
-            folder / "model.safetensors.index.json",
-            {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map},
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
         )
+
+
+def _prediction_fields(config: dict[str, Any]) -> list[str]:
+    """The fields by which a config names layers for multi-token prediction."""
+    return [key for key, value in config.items() if re.fullmatch(r"(?=.*layers).*(nextn|mtp).*", key) and value]
+
+
+def _prediction_tensors(merger: Merger, config: dict[str, Any]) -> list[str]:
+    """Those layers' tensors, which are in no store. If they cannot be had, `config` stops naming them."""
+    base, text = merger.base, config.get("text_config", config)
+    if not (fields := _prediction_fields(text)):
+        return []
+    usable = base.checkpoint.weight_files() and not base.recipe.order and not saved_format(base.checkpoint.folder)
+    if not (spare := spare_tensors(base.checkpoint, skeleton(base.checkpoint.folder)) if usable else []):
+        text |= dict.fromkeys(fields, 0)
+    return spare
 
 
 def _model_config(merger: Merger, dtype: str) -> dict[str, Any]:
@@ -149,7 +196,7 @@ def write_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:
 def write_model(merger: Merger, tokenizer_folder: Path, folder: Path, dtype: str) -> None:
     """Fill a new folder with the tuned model."""
     source, stops = merger.base.checkpoint.folder, set()
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     if has_tokenizer(tokenizer_folder):
         write_tokenizer(tokenizer := load_tokenizer(tokenizer_folder), source, folder)
         stops = stop_tokens(ChatFormat(tokenizer))
@@ -160,8 +207,9 @@ def write_model(merger: Merger, tokenizer_folder: Path, folder: Path, dtype: str
         "_from_model_config": False,
     }
     write_json(folder / "generation_config.json", generation)
-    _write_weights(merger, folder, getattr(torch, dtype))
-    write_json(folder / "config.json", _model_config(merger, dtype))
+    config = _model_config(merger, dtype)
+    _write_weights(merger, folder, getattr(torch, dtype), _prediction_tensors(merger, config))
+    write_json(folder / "config.json", config)
 
 
 def write_merged(tuned: Tuned, target: Path, into: str = "dequantized", dtype: str = "bfloat16") -> None:

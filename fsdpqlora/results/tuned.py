@@ -7,6 +7,7 @@ __all__ = ['Tuned', 'read_joined', 'set_adapter', 'both_sides', 'base_of_run', '
 
 # %% ../../nbs/results/00_tuned.ipynb #f7815139
 import gc
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,8 +26,10 @@ from ..model.lora import Adapted
 from ..model.names import published_names
 from ..model.recipe import Recipe
 from ..model.vocabulary import TokenRows
+from ..ownership import replaced_run
 from ..parallel.assembly import assemble
-from ..planning.job import Base, newest_adapter, open_base, unsaved_work
+from ..planning.job import Base, check_result, newest_adapter, open_base, unsaved_work
+from .sharing import has_result
 from ..settings import Settings
 from ..training.checkpoints import trained_tensors
 from ..weights.shards import Checkpoint, open_checkpoint
@@ -95,8 +98,9 @@ def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     if not model_name and (store := record.get("store_folder")) and Path(store).exists():
         model_name = store
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
-    recipe = Recipe(adapter=record["adapter"], **record.get("recipe", {}))  # Format 1 knew only NF4 with an adapter
-    base = open_base(Config(name), recipe, trained_on["revision"])
+    kept = record.get("recipe", {"format": "nf4", "whole": [], "order": []})  # Format 1 knew only NF4 with an adapter
+    recipe = Recipe(kept["format"], record["adapter"], kept["whole"], kept["order"])
+    base = open_base(Config(name), recipe, trained_on["revision"], store=trained_on["store"])
     if (found := base.store_path().name) != trained_on["store"]:
         raise Refused(
             f"The model has changed: the weights, config or tokenizer of {name} hash to {found[:12]}, and the run used "
@@ -106,14 +110,16 @@ def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
 
 
 def _of_run(folder: RunFolder, model_name: str | None) -> Tuned:
-    record = folder.read()
-    weights = None
-    if (folder.path / CONFIG_FILE).exists():
+    record, weights = folder.read_training(), None
+    if record["adapter"] and (folder.path / CONFIG_FILE).exists():
         record["adapter"], weights = newest_adapter(folder.path)
-    elif not record["adapter"]:
-        weights = unsaved_work(folder) or (folder.path if (folder.path / "config.json").exists() else None)
+    else:
+        weights = None if record["adapter"] else unsaved_work(folder)
+        check_result(folder, with_weights=not weights)
+        weights = weights or (folder.path if has_result(folder) and not record["adapter"] else None)
     if not weights:
-        raise Refused(f"{folder.path} has no result or checkpoint yet. Let it train, or resume it.")
+        earlier = f" The run that it replaces is in {replaced_run(folder)}." * replaced_run(folder).exists()
+        raise Refused(f"{folder.path} has no result or checkpoint yet. Let it train, or resume it.{earlier}")
     return Tuned(base_of_run(record, model_name), weights, folder.path, record["config"], record["data"]["plain_text"])
 
 
@@ -128,6 +134,8 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
         if kept_as:
             raise Refused(f"A run knows its own --{next(iter(kept_as))}. Leave that option out.")
         return _of_run(RunFolder(source), model_name)
+    if (RunFolder(source).path / "written.json").exists() and not kept_as:
+        print(f"{RunFolder(source).record} is missing, so this goes by the result's own files.", file=sys.stderr)
     try:
         files = open_checkpoint(source, marker=CONFIG_FILE)
     except Refused:
@@ -136,10 +144,14 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
         base = open_base(Config(str(source), **kept_as), trains=False)
         return Tuned(base, None, base.checkpoint.folder, {})
     adapter, weights = open_adapter(source)
+    saved = {}
     if not kept_as and (files.folder / BASE_FILE).exists():
-        saved = read_versioned(files.folder / BASE_FILE, 1)
+        saved = read_versioned(files.folder / BASE_FILE, 1, {"train_type": str, "n_bits": int, "store": str | None})
         kept_as = {name: saved[name] for name in ("train_type", "n_bits")}
     base = open_base(
-        Config(model_name or adapter.get("base_model_name_or_path", ""), **kept_as), adapter=adapter, trains=False
+        Config(model_name or adapter.get("base_model_name_or_path", ""), **kept_as),
+        adapter=adapter,
+        trains=False,
+        store=saved.get("store"),
     )
     return Tuned(base, weights, files.folder if has_tokenizer(files.folder) else base.checkpoint.folder, {})

@@ -6,7 +6,6 @@
 __all__ = ['save_model']
 
 # %% ../../nbs/results/03_whole.ipynb #4728e38d
-import shutil
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from torch import Tensor
 
 from ..folder import RunFolder
 from ..model.adapters import file_name
+from ..ownership import is_weights, own_results, publishing
 from ..planning.job import Base
-from ..ranks import this_rank, whole
+from ..ranks import pulse, this_rank, whole
 from .merge import Merger, write_model
 
 # %% ../../nbs/results/03_whole.ipynb #206a367c
@@ -25,17 +25,13 @@ def save_model(base: Base, parameters: dict[str, Tensor], dtype: torch.dtype, fo
     def gathered(name: str, like: Any = None) -> Tensor:
         return whole(parameters[name]).cpu()
 
-    merger, aside = Merger(base, gathered), folder.checkpoints / "unfinished"
+    merger = Merger(base, gathered)
     if this_rank() != 0:
         for name in filter(merger.tensors.is_trained, merger.tensors.slots):
             gathered(file_name(name))
         return
-    for old in [folder.path / "config.json", *folder.path.glob("model*.safetensors*")]:  # The checkpoint has it all
-        old.unlink(missing_ok=True)
-    shutil.rmtree(aside, ignore_errors=True)  # What a killed attempt left
-    write_model(merger, base.checkpoint.folder, aside, str(dtype).removeprefix("torch."))
-    for file in sorted(
-        aside.iterdir(), key=lambda file: file.name == "config.json"
-    ):  # Last, as the mark of a whole model
-        file.replace(folder.path / file.name)
-    aside.rmdir()
+    old = [path for path in own_results(folder) if is_weights(path) or path.name == "config.json"]
+    for path in sorted(old, key=is_weights):  # The checkpoint has it all, and the disk may not hold two
+        path.unlink()
+    with publishing(folder, pulse.beat) as aside:
+        write_model(merger, base.checkpoint.folder, aside, str(dtype).removeprefix("torch."))

@@ -12,6 +12,7 @@ from typing import Any
 from ..config import Config, make_config
 from ..data.audit import Preview, preview_of
 from ..data.masks import has_tokenizer, load_tokenizer
+from ..errors import disk_errors_explained
 from ..folder import RunFolder
 from ..options import RESUMABLE
 from ..planning.job import find_resources, prepare
@@ -25,6 +26,7 @@ from .views import block_on, follow_in_background, in_notebook, outcome, say
 from ..values import parse_value
 
 # %% ../../nbs/runs/18_api.ipynb #ea453924
+@disk_errors_explained()
 def plan(model_name: str | Config, dataset: Any = None, **options: Any) -> Plan:
     """What `train` would need, on this machine or on one described by `gpus`, `host_gib` and `disk_gib`."""
     config = make_config(model_name, dataset, **options)
@@ -33,6 +35,7 @@ def plan(model_name: str | Config, dataset: Any = None, **options: Any) -> Plan:
     return make_plan(prepare(config, for_real=False), resources)
 
 
+@disk_errors_explained()
 def preview(model_name: str | Config, dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
     """The audit of the data, and its first `rows` as the model will see them."""
     job = prepare(make_config(model_name, dataset, **options), for_real=False)
@@ -59,6 +62,7 @@ def _attend(folder: RunFolder, detach: bool) -> Run:
     return Run(folder.path)
 
 
+@disk_errors_explained()
 def train(model_name: str | Config, dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
     config = Config(**with_launcher(vars(make_config(model_name, dataset, **options))))
@@ -68,6 +72,7 @@ def train(model_name: str | Config, dataset: Any = None, **options: Any) -> Run:
     )
 
 
+@disk_errors_explained()
 def resume(run: str | Path, **options: Any) -> Run:
     """Continue a run from its newest whole checkpoint, at any world size, or extend a finished one."""
     options = with_launcher(options)

@@ -22,7 +22,7 @@ import torch
 
 from ..config import Config
 from ..folder import Tail, append_record
-from ..machine import usable_cores
+from ..machine import rank_threads
 from ..planning.choice import Resources, choose_precision
 from ..planning.comparisons import RandomStore, compare, measure_rates
 from ..planning.job import Job
@@ -41,7 +41,7 @@ def _results(file: Path) -> dict[str, Any]:
 def _work_through(file: Path, base: Settings, names: list[str]) -> None:
     """Stop at the first error, after which CUDA may be unusable."""
     die_with_parent()
-    torch.set_num_threads(usable_cores())
+    torch.set_num_threads(rank_threads(1))
     name = names[0]
     try:
         store = RandomStore(file.parent, base.device)

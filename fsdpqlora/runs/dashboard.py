@@ -69,7 +69,8 @@ def status_line(history: History) -> str:
     sample, last = history.memory.last, history.steps.last
     phase, parts = sample.get("phase") or "start", []
     if last and phase not in _STARTING:
-        seconds, total = sum(line["seconds"] for line in history.recent), history.plan.get("steps", last["step"])
+        seconds = max(sum(line["seconds"] for line in history.recent), 1e-9)
+        total = history.plan.get("steps") or last["step"]
         parts += [f"step {last['step']}/{total}", f"loss {last['loss']:.3f}"]
         parts += [f"eval {history.validations.last['loss']:.3f}"] if history.validations.last else []
         rate = sum(line["tokens"] for line in history.recent) / seconds
@@ -79,7 +80,7 @@ def status_line(history: History) -> str:
         parts.append(phase if sample.get("done") is None else f"{phase} {_bar(sample['done'])} {sample['done']:.0%}")
     if sample:
         parts.append(f"RAM {gib(sample['host'])} of {gib(sample['limit'])}")
-        parts += [f"GPU {gib(gpu)}"] if (gpu := max(rank["gpu"] for rank in sample["ranks"])) else []
+        parts += [f"GPU {gib(gpu)}"] if (gpu := max((rank["gpu"] for rank in sample["ranks"]), default=0)) else []
     return " | ".join(parts)
 
 # %% ../../nbs/runs/05_dashboard.ipynb #b7b4ca83
@@ -94,7 +95,7 @@ def _plot_memory(axes: Any, samples: list[dict], key: str, limit: float | None, 
         axes.axhline(forecast, color="gray", linestyle=":", label="forecast")
     if limit:
         axes.axhline(limit, color="red", linestyle="--", label="limit")
-    phases = [sample["phase"] for sample in samples]
+    phases = [sample.get("phase") for sample in samples]
     marked = [
         phase for phase in dict.fromkeys(phases) if phase not in (None, *_STARTING[:4], "save", "evaluate", "end")
     ]

@@ -76,7 +76,8 @@ def _of_error(evidence: Evidence, error: dict[str, Any]) -> dict[str, Any]:
     if "/dev/shm" in text and re.search("No space left|shared memory", text):
         return verdict(evidence, "disk_full", "found /dev/shm full", _SHARED_MEMORY, last_line)
     if re.search("No space left on device|quota exceeded|File too large", text):
-        remedy = f"Free space, or move FSDPQLORA_HOME or the run folder to a larger disk. {RESUME}"
+        remedy = "Free space, or move FSDPQLORA_HOME or the run folder to a larger disk. "
+        remedy += "A quota does not show as free space, so give it as --disk_gib. " * ("quota" in text) + RESUME
         return verdict(evidence, "disk_full", "found the disk or its quota full", remedy, last_line)
     remedy = "If this is not your own code's doing, report it with the output of `fsdpqlora doctor`."
     return verdict(evidence, "error", f"raised {error['type']}", remedy, error["traceback"])

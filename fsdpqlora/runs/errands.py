@@ -17,7 +17,7 @@ from typing import Any, Literal
 from ..config import Config, make_config
 from ..data.audit import audit_text
 from ..data.layouts import NO_COLUMN
-from ..errors import Refused, gib
+from ..errors import GIB, Refused, disk_errors_explained, gib, user_path
 from ..folder import RunFolder
 from ..machine import disk_of
 from ..options import EVALUATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS
@@ -37,7 +37,7 @@ from ..settings import Settings
 from ..training.loop import Learner, count_labels, validation_loss
 from ..values import parse_value
 from ..weights.prequantized import saved_format
-from ..weights.store import is_whole
+from ..weights.store import damaged_files, is_whole
 
 # %% ../../nbs/runs/14_errands.ipynb #9014e86c
 def errand_config(name: Any, options: dict[str, Any], allowed: list[str]) -> Config:
@@ -89,6 +89,7 @@ def build_ahead(base: Base, config: Config) -> Path:
     return base.store_path()
 
 
+@disk_errors_explained()
 def quantize(model_name: str | Path, **options: Any) -> Path:
     """Build a model's store ahead of training, and return its folder. It needs no GPU."""
     if same_store := {"bnb_llama_pro": "qlora", "hqq_llama_pro": "hqq_lora"}.get(options.get("train_type", "")):
@@ -106,6 +107,7 @@ def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder
     return {"rows": len(job.corpus), "tokens": count_labels(job.corpus, list(range(len(job.corpus))))} | scores
 
 
+@disk_errors_explained()
 def evaluate(source: str | Path, dataset: Any, **options: Any) -> dict[str, Any]:
     """The loss and perplexity on `dataset` of a run, an adapter or a model, and of its base."""
     tuned = open_source(source, options)
@@ -139,17 +141,20 @@ Into = Literal["dequantized", "original"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
+@disk_errors_explained()
 def merge(
     source: str | Path, target: str | Path, into: Into = "dequantized", dtype: Dtype = "auto", **options: Any
 ) -> Path:
     """Write a run or an adapter, merged into its base, as a transformers folder. `auto` keeps the base's type."""
     into, dtype = parse_value("into", into, Into), parse_value("dtype", dtype, Dtype)
-    tuned, folder = open_source(source, options), Path(target).expanduser().resolve()
+    tuned, folder = open_source(source, options), user_path(target).resolve()
     config = replace(errand_config(source, options, MERGE_OPTIONS), device="cpu")
     if tuned.weights is None:
         raise Refused(f"{source} is a model with no adapter. Give a run folder or an adapter.")
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise Refused(f"{folder} exists and is not empty. Delete it or choose a new folder, and merge again.")
+        raise Refused(f"{folder} exists and is not empty. Choose a new folder.")
+    if not (above := next(path for path in folder.parents if path.exists())).is_dir():
+        raise Refused(f"{above} is a file, so it cannot hold a folder. Choose another place.")
     if folder.is_mount():  # The result is written beside it, and then renamed
         raise Refused(f"{folder} is the root of a volume. Choose a new folder in it.")
     if into == "original" and saved_format(tuned.base.checkpoint.folder):
@@ -159,17 +164,23 @@ def merge(
             "The model's 16-bit weights are not here. Pass --model_name for the original, or --into dequantized."
         )
     name, size = tuned.base.dtype if dtype == "auto" else dtype, tuned.base.size
-    need, free = size.weights * (4 if name == "float32" else 2), disk_of(folder)[1]
+    need, free = (
+        size.weights * (4 if name == "float32" else 2),
+        min(disk_of(folder)[1], (config.disk_gib or math.inf) * GIB),
+    )
     if need > free and not config.force:
         raise Refused(f"The merged model needs {gib(need)}, but its disk has {gib(free)} free. Choose a larger disk.")
     orders = _streaming_orders(tuned.base, config, find_resources(config), 1, builds=into == "dequantized")
     try:
         run_errand(partial(_merge_task, tuned, folder, into, name), orders)
     finally:
-        for unfinished in folder.parent.glob(f".{glob.escape(folder.name)}.*.part"):
+        for unfinished in folder.parent.glob(f".{glob.escape(folder.name[:50])}.{'[0-9a-f]' * 8}.part"):
             shutil.rmtree(unfinished)
     return folder
 
 
 def _merge_task(tuned: Tuned, target: Path, into: str, dtype: str, folder: RunFolder) -> None:
+    if into == "dequantized":  # The result outlives the store, so it is worth reading every seal
+        for file in damaged_files(tuned.base.store().path, reread=True):
+            raise Refused(f"{file} has decayed on its disk. Merge again, which mends the store.")
     write_merged(tuned, target, into, dtype)

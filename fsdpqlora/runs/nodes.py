@@ -10,7 +10,6 @@ __all__ = ['is_spare_task', 'with_launcher', 'node_orders', 'with_own_data', 'le
 import io
 import os
 import re
-import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +20,7 @@ from ..data.corpus import Corpus
 from ..errors import Refused
 from ..folder import RunFolder
 from ..options import MACHINE_OPTIONS, NODE_OPTIONS
+from ..ownership import remove, working_files
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
 from ..planning.job import Base, Job, find_resources, open_base
@@ -43,7 +43,7 @@ def _from_launcher() -> dict[str, Any]:
             "master_addr": variables["MASTER_ADDR"],
             "master_port": int(variables["MASTER_PORT"]) + 1,
         }
-    elif "SLURM_STEP_NUM_NODES" in variables:
+    elif "SLURM_STEP_NUM_NODES" in variables and "SLURM_PTY_PORT" not in variables:  # `--pty` gives one task a shell
         nodes, tasks = int(variables["SLURM_STEP_NUM_NODES"]), int(variables.get("SLURM_STEP_NUM_TASKS", 1))
         found = {
             "node_rank": variables["SLURM_NODEID"],
@@ -95,7 +95,8 @@ def with_own_data(config: Config, base: Base, rows_per_step: int, folder: RunFol
         held_out = Corpus(folder.checkpoints / "eval_data")
     elif config.eval_fraction:
         corpus, held_out = corpus.split(config.eval_fraction, config.seed)
-    return Job(config, base, corpus, held_out, rows_per_step, next(folder.checkpoints.glob("initial*"), None))
+    kept = (folder.checkpoints / f"initial{ending}" for ending in ("", ".safetensors", ".bin"))
+    return Job(config, base, corpus, held_out, rows_per_step, next(filter(Path.exists, kept), None))
 
 
 def _send_data(folder: Path, writes: bool) -> None:
@@ -103,7 +104,14 @@ def _send_data(folder: Path, writes: bool) -> None:
     found = (
         [
             path
-            for pattern in ("*data/*", "initial*", "initial*/**/*")
+            for pattern in (
+                "data/*",
+                "eval_data/*",
+                "image_data/*",
+                "initial.safetensors",
+                "initial.bin",
+                "initial/**/*",
+            )
             for path in folder.glob(pattern)
             if path.is_file()
         ]
@@ -126,6 +134,7 @@ _OWN_OPTIONS = [
     "output_dir",
     "image_folder",
     "host_gib",
+    "disk_gib",
     "force",
     "detach",
     "hang_seconds",
@@ -194,7 +203,8 @@ def start_follower(own: Config, given: list[str], resuming: bool = False) -> Run
     resources = find_resources(own)
     orders = node_orders(own, resources.device, resources.ranks(own))
     with folder.lock() as lock:
-        shutil.rmtree(folder.checkpoints, ignore_errors=True)
+        for path in (path for path in working_files(folder) if path.parent == folder.checkpoints):
+            remove(path)
         without_data = replace(own, dataset="", eval_dataset=own.eval_dataset is not None or None, map_row=None)
         start_supervisor(folder, lock, [partial(follow_node_0, without_data, given, resources)], orders, own=kept)
     return folder

@@ -37,6 +37,11 @@ class Orders:
     address: str = ""  # Of node 0
     port: int = 0  # Where the ranks meet; the supervisors meet at the next
 
+    @property
+    def forks(self) -> bool:
+        """Whether ranks are forks, which share their imports. On a GPU, any import may have touched the driver."""
+        return self.device == "cpu"
+
 
 def import_libraries() -> None:
     """Import torch and transformers, in a process that is ours alone, faster than they would be otherwise."""

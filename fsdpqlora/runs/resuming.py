@@ -6,27 +6,31 @@
 __all__ = ['resume_run']
 
 # %% ../../nbs/runs/13_resuming.ipynb #29ca464c
+from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 from ..config import Config, make_config
+from ..data.corpus import damaged_file
 from ..data.sources import is_path, local_files
-from ..errors import Refused
+from ..errors import Damaged, Refused
 from ..folder import RunFolder
 from ..options import PER_START, RESUMABLE
+from ..ownership import changed_files, note_written, remove
 from ..planning.choice import fits
-from ..planning.job import Job, find_resources, with_data
+from ..planning.job import Base, Job, find_resources, with_data
 from ..results.sharing import has_result
 from ..results.tuned import base_of_run
 from .checking import plan_after_check
 from .nodes import with_own_data
-from .starting import checked_plan, data_record, hand_over
-from ..settings import Settings
+from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..training.checkpoints import newest_checkpoint
 
 # %% ../../nbs/runs/13_resuming.ipynb #4cfd8685
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
-    saved = Config(**{name: value for name, value in record["config"].items() if name not in PER_START})
+    inherited = {name: value for name, value in record["config"].items() if name not in PER_START}
+    saved = make_config(inherited.pop("model_name"), **inherited)
     if saved.eval_dataset is None and options.get("eval_dataset") is not None:
         raise Refused("This run began with no --eval_dataset. To add one, start a new run with --init_adapter.")
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
@@ -39,49 +43,80 @@ def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     return config
 
 
-def _check_data(job: Job, record: dict[str, Any], options: dict[str, Any]) -> None:
-    config = job.config
+def _day_of(record: dict[str, Any], folder: RunFolder) -> date | None:
+    with suppress(KeyError, TypeError, ValueError):
+        return date.fromisoformat(record["data"]["day"])
+    audit = folder.checkpoints / "data" / "audit.json"  # Before the day was recorded, this file's time tells it
+    return date.fromtimestamp(audit.stat().st_mtime) if audit.exists() else None
+
+
+def _from_sources(config: Config, base: Base, record: dict[str, Any], day: date | None) -> Job:
+    now, before = data_record(job := with_data(config, base, day=day)), record["data"]
+    if now["digests"] != before["digests"]:
+        which = "data set" if now["digests"][:1] != before["digests"][:1] else "validation set"
+        counts = f"{now['rows']:,} rows now and {before['rows']:,} then"
+        how = counts if now["rows"] != before["rows"] else "its text differs"
+        raise Refused(
+            f"The {which} has changed since the run began ({how}). Put it back, or start a new run with --init_adapter."
+        )
+    return job
+
+
+def _check_data(config: Config, base: Base, record: dict[str, Any], options: dict[str, Any], folder: RunFolder) -> None:
+    copies = ["data"] + ["eval_data"] * (config.eval_dataset is not None)
+    damaged = next(filter(None, (damaged_file(folder.checkpoints / name) for name in copies)), None)
     sources = [source for source in (config.dataset, config.eval_dataset) if source is not None]
-    on_disk = all(is_path(source) and local_files(source) for source in sources) and not record["data"]["mapped"]
-    if on_disk or options.keys() & {"dataset", "eval_dataset"}:
-        now, before = data_record(with_data(config, job.base)), record["data"]
-        if now["digests"] != before["digests"]:
-            which = "data set" if now["digests"][0] != before["digests"][0] else "validation set"
-            counts = f"{now['rows']:,} rows now and {before['rows']:,} then"
-            how = counts if now["rows"] != before["rows"] else "its text differs"
-            raise Refused(
-                f"The {which} has changed since the run began ({how}). "
-                "Put it back, or start a new run with --init_adapter."
-            )
+    on_disk = all(
+        source == "dummy" if not is_path(source) else local_files(source)
+        for source in sources
+        if isinstance(source, str)
+    )
+    if options.keys() & {"dataset", "eval_dataset"} or on_disk and not record["data"]["mapped"]:
+        job = _from_sources(config, base, record, _day_of(record, folder))
+        if damaged:
+            keep_rows(job, folder)
+    elif damaged:
+        raise Damaged(f"{damaged} is missing or damaged. Give the run's data again with --dataset, and it is mended.")
+
+
+def _check_weights(job: Job, folder: RunFolder) -> None:
+    checkpoint, complaints = newest_checkpoint(folder.checkpoints)
+    if has_result(folder) and not checkpoint:
+        why = " ".join([*complaints, f"{folder.path} has its result but no whole checkpoint."])
+        raise Refused(f"{why} Start a new run from that result.")
+    lost = changed_files(folder, "checkpoints")
+    if (job.config.init_adapter or job.config.llama_pro_path and job.base.recipe.order) and not job.initial_weights:
+        lost.append(folder.checkpoints / "initial.safetensors")
+    if lost and not checkpoint:
+        raise Damaged(
+            f"{lost[0]}, which the run starts from, is missing or damaged. Train again with --overwrite true."
+        )
+    if lost:  # The checkpoint has all that they would give
+        remove(job.initial_weights or lost[0])
 
 
 def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
     """Continue a run in the background."""
-    record = folder.read()
+    record = folder.read_training()
     config = replace(_resumed_config(record, options), output_dir=str(folder.path))
-    if not (folder.checkpoints / "data" / "audit.json").exists():
-        raise Refused(
-            f"{folder.checkpoints} is gone or incomplete. Start a new run, with --init_adapter if it has one."
-        )
     with folder.lock() as lock:
-        if has_result(folder) and not newest_checkpoint(folder.checkpoints)[0]:
-            raise Refused(f"{folder.path} has its result but no whole checkpoint. Start a new run from that result.")
-        job = with_own_data(
-            config,
-            base_of_run(record, options.get("model_name") and config.model_name),
-            record["rows_per_step"],
-            folder,
-        )
-        _check_data(job, record, options)
-        plan, before = plan_after_check(job, find_resources(config)), Settings(**record["plan"]["settings"])
-        if record["state"] == "finished" and plan.work.steps <= record["plan"]["steps"]:
+        base = base_of_run(record, options.get("model_name") and config.model_name)
+        _check_data(config, base, record, options, folder)
+        job = with_own_data(config, base, record["rows_per_step"], folder)
+        _check_weights(job, folder)
+        plan, before = plan_after_check(job, find_resources(config)), record["plan"]["settings"]
+        is_done = record["state"] == "finished" and plan.work.steps <= record["plan"]["steps"]
+        if is_done and all(file.name == "README.md" for file in changed_files(folder)):
             raise Refused(
                 f"This run has finished its {record['plan']['steps']} steps. Raise --max_steps or --num_epochs."
             )
         # Passes that are cut as before give the same dropout and the same rounding as an unbroken run
-        same_ranks = (before.device, before.world_size) == (plan.settings.device, plan.settings.world_size)
-        as_before = replace(plan.settings, tokens_per_pass=before.tokens_per_pass)
+        same_ranks = (before["device"], before["world_size"]) == (plan.settings.device, plan.settings.world_size)
+        as_before = replace(plan.settings, tokens_per_pass=before["tokens_per_pass"])
         if same_ranks and job.config.tokens_per_pass == "auto" and fits(plan.work, as_before, plan.resources):
             plan = replace(plan, settings=as_before)
-        hand_over(checked_plan(plan), folder, lock)
+        plan = checked_plan(plan)
+        note_written(folder)  # A run from before the list gets one
+        folder.update(lists_files=True)
+        hand_over(plan, folder, lock)
     return config

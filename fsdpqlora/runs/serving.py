@@ -22,7 +22,7 @@ from ..config import Config
 from ..data.images import image_path
 from ..data.layouts import to_example
 from ..data.masks import ChatFormat, load_tokenizer
-from ..errors import Refused, printable
+from ..errors import Refused, disk_errors_explained, printable
 from ..folder import RunFolder, Tail, append_record, write_json
 from ..options import GENERATE_OPTIONS
 from ..planning.choice import Resources, choose_precision
@@ -149,6 +149,7 @@ def _answer(server: Server, prompt: dict[str, list], sampling: Sampling, side: s
     return "".join(pieces)
 
 
+@disk_errors_explained()
 def generate(
     source: str | Path,  # A run folder, an adapter or a model
     prompt: Any,  # A text, a conversation, or a list of either

@@ -11,7 +11,6 @@ import json
 import os
 import re
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -30,7 +29,8 @@ import cloudpickle
 
 from ..errors import GIB
 from ..folder import RunFolder, append_record
-from ..machine import HEAP_LIMIT, Limit, host_limit, oom_kills
+from ..machine import HEAP_LIMIT, XET_LIMITS, Limit, host_limit, oom_kills, rank_threads
+from ..ownership import put_back, remove
 from .dashboard import save_picture
 from .diagnosis import LESS_MEMORY, Evidence, diagnose, diagnose_hang, verdict
 from .link import Link, outcome_elsewhere
@@ -47,9 +47,11 @@ def rank_environment(orders: Orders) -> dict[str, str]:
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
         "LRU_CACHE_CAPACITY": "64",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # The launcher must not touch the driver before it forks
+        # torch's launcher sets OMP_NUM_THREADS for its own ends, so the user's wish travels under another name
+        "FSDPQLORA_THREADS": str(rank_threads(orders.world_size)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUNBUFFERED": "1",
+        **XET_LIMITS,
     }
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")
@@ -62,16 +64,16 @@ class Attempt:
 
     def __init__(self, folder: RunFolder, task: Path, orders: Orders) -> None:
         self.folder, self.orders, self.ranks = folder, orders, range(orders.world_size)
-        for status in folder.logs.glob("*.status"):
+        for status in folder.logs.glob("rank[0-9]*.status"):
             status.unlink()
         self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         command = python_command(
-            "fsdpqlora.runs.launcher",
+            "fsdpqlora.runs.launcher" if orders.forks else "fsdpqlora.runs.spawner",
             folder.path,
             task,
             json.dumps(asdict(orders)),
             theirs.fileno(),
-            with_libraries=True,
+            with_libraries=orders.forks,
         )
         with theirs, (folder.logs / "launcher.log").open("w") as log:
             self.launcher = subprocess.Popen(
@@ -257,11 +259,13 @@ def watch(attempt: Attempt, link: Link, peaks: dict[str, float]) -> dict[str, An
 def supervise(folder: RunFolder, orders: Orders) -> None:
     """Run the folder's tasks, going on to the next only after a CUDA out-of-memory, and record the outcome."""
     reserve, peaks = folder.logs / "reserve", {"host_gib": 0.0, "device_gib": 0.0}
-    tasks = sorted(folder.logs.glob("task*.pickle"))
+    tasks = sorted(folder.logs.glob("task[0-9].pickle"))
     outcome: dict[str, Any] = {}
     for task in tasks:
         if outcome:
             folder.notify("The GPU ran out of memory. Trying once more, with the leanest settings.")
+            if lean := (record := folder.read()).get("retry_settings"):
+                folder.update(plan=record["plan"] | {"settings": lean})
         attempt = Attempt(folder, task, orders)
         try:
             reserve.write_bytes(bytes(2**20))  # Room for the verdict, should the disk fill
@@ -274,10 +278,12 @@ def supervise(folder: RunFolder, orders: Orders) -> None:
             break
     for path in (reserve, *tasks):
         path.unlink(missing_ok=True)
-    shutil.rmtree(folder.checkpoints / "unfinished", ignore_errors=True)
+    for unfinished in (folder.checkpoints / "unfinished", folder.path / ".unfinished"):
+        remove(unfinished)
     folder.update(**outcome, measured=peaks, retried=task != tasks[0])
     if folder.metrics.exists():
         save_picture(folder)
+    put_back(folder, outcome)  # Only a run that took no step still has one to put back
 
 
 def main() -> None:
@@ -294,7 +300,7 @@ Task = Callable[[RunFolder], Any]  # Runs on every rank; rank 0's result is kept
 def start_supervisor(folder: RunFolder, lock: IO[str], tasks: Sequence[Task], orders: Orders, **record: Any) -> None:
     """Start `tasks[0]` in the background. Later tasks are leaner ways to do the same."""
     folder.logs.mkdir(exist_ok=True)
-    for stale in (folder.notices, *folder.logs.glob("task*.pickle"), *folder.logs.glob("*.status")):
+    for stale in (folder.notices, *folder.logs.glob("task[0-9].pickle"), *folder.logs.glob("rank[0-9]*.status")):
         stale.unlink(missing_ok=True)
     for number, task in enumerate(tasks):
         (folder.logs / f"task{number}.pickle").write_bytes(cloudpickle.dumps(task))

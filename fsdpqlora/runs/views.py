@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from ..errors import Refused, RunFailed, printable
 from ..folder import RunFolder, Tail
 from .dashboard import History, draw, status_line
+from .diagnosis import RESUME
 
 # %% ../../nbs/runs/07_views.ipynb #a4eba65c
 def say(text: str) -> None:
@@ -101,7 +102,7 @@ def follow(folder: RunFolder, view: View, with_outcome: bool = False) -> None:
     while live:
         live = folder.is_live()
         for notice in notices.new_records():
-            view.notice(**notice)
+            view.notice(notice["text"], notice["stdout"])
         if not live and with_outcome:
             view.notice(outcome(folder))
         view.update(history.refresh(), final=not live)
@@ -111,7 +112,10 @@ def follow(folder: RunFolder, view: View, with_outcome: bool = False) -> None:
 
 def outcome(folder: RunFolder) -> str:
     """How a run ended, in words."""
-    record = folder.read()
+    record = folder.ending()
+    if record.get("withdrawn"):
+        why = record["diagnosis"]["message"].replace(RESUME, "").rstrip() if record.get("diagnosis") else "Stopped."
+        return f"{why}\nThe new run took no step, so the earlier one is still in {folder.path}."
     if record.get("diagnosis"):
         # A stored verdict has no path, since the folder may move
         return record["diagnosis"]["message"].replace("`fsdpqlora resume`", folder.command("resume"))
@@ -124,7 +128,7 @@ def outcome(folder: RunFolder) -> str:
 
 def raise_if_failed(folder: RunFolder) -> None:
     """Turn a run's diagnosis into an exception."""
-    if diagnosis := folder.read().get("diagnosis"):
+    if diagnosis := folder.ending().get("diagnosis"):
         cause, message = diagnosis["cause"], outcome(folder)
         raise Refused(message) if cause == "refused" else RunFailed(message, cause)
 

@@ -6,7 +6,10 @@
 __all__ = ['STEPS_TO_TRIM', 'training_task']
 
 # %% ../../nbs/runs/10_worker.ipynb #b7559653
+import threading
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +19,7 @@ from torch import Tensor
 
 from ..data.masks import has_tokenizer, load_tokenizer
 from ..errors import Refused, RunFailed
-from ..folder import RunFolder, Tail, append_record, rewrite_records, write_json
+from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
@@ -31,9 +34,10 @@ from fsdpqlora.model.adapters import (
 from ..model.recipe import Recipe
 from ..model.tensors import stored_tensors
 from ..model.vocabulary import untrained_tokens
+from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.job import Job
-from ..ranks import compute_dtype, from_rank_0, pulse, sum_over_ranks, this_rank
+from ..ranks import compute_dtype, from_all_ranks, from_rank_0, pulse, sum_over_ranks, this_rank
 from ..results.merge import write_tokenizer
 from ..results.sharing import model_card
 from ..results.whole import save_model
@@ -49,7 +53,7 @@ from fsdpqlora.training.checkpoints import (
 from ..training.loop import Learner, fit
 from ..training.profiling import profiled
 from ..training.state import TrainingState, new_state
-from ..weights.store import Store
+from ..weights.store import Store, damaged_files
 
 # %% ../../nbs/runs/10_worker.ipynb #85f01c61
 def _notify(folder: RunFolder, text: str) -> None:
@@ -85,7 +89,7 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
     path, complaints = from_rank_0(newest_checkpoint(saves) if this_rank() == 0 else None)
     if path:
         load_checkpoint(state, saves / path.name, shared)
-    if this_rank() == 0 and folder.metrics.exists():
+    if this_rank() == 0 and (path or complaints or folder.metrics.exists()):
         rewrite_records(
             folder.metrics, (line for line in Tail(folder.metrics).new_records() if line["step"] <= state.step)
         )
@@ -108,6 +112,40 @@ def _check_expansion(initial: dict[str, Tensor], recipe: Recipe, store: Store) -
             )
 
 
+def _publish_description(job: Job, adapter: AdapterConfig | None, store: Store, folder: RunFolder) -> None:
+    """All of the result but its weights, so that a checkpoint can be used if the run is killed."""
+    config, source = job.config, job.base.checkpoint.folder
+    with publishing(folder) as aside:
+        if adapter:
+            write_json(aside / CONFIG_FILE, adapter)
+            kept_as = {"train_type": config.train_type, "n_bits": config.n_bits, "store": store.path.name}
+            write_json(aside / BASE_FILE, {"format": 1} | kept_as)
+        if has_tokenizer(source):
+            write_tokenizer(load_tokenizer(source), source, aside)
+
+
+def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
+    """Read the store's seals while the first steps read its pages. The result must be called before any save."""
+    found: list[Path] = []
+    reader = threading.Thread(
+        target=lambda: found.extend(damaged_files(store, reread=True) if reads else ()), daemon=True
+    )
+    reader.start()
+
+    def confirm() -> None:
+        while reader.is_alive():
+            reader.join(1)
+            pulse.beat()
+        for file in sum(from_all_ranks(found), []):
+            raise RunFailed(
+                f"{file} has decayed on its disk, so nothing that was learnt from it is kept. `fsdpqlora resume` "
+                "mends the store and goes on.",
+                cause="store_damaged",
+            )
+
+    return confirm
+
+
 def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Learner, TrainingState, AdapterConfig | None]:
     config, store, recipe = job.config, job.base.store(settings.device), job.base.recipe
     pulse.beat(phase="load")
@@ -120,11 +158,8 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Learner, Tra
     model = assemble(store, recipe, values, settings, notify=partial(_notify, folder))
     if config.verbose:
         _notify(folder, f"{settings}\n{model}")
-    if this_rank() == 0 and recipe.adapter:
-        write_json(folder.path / CONFIG_FILE, adapter)
-        write_json(folder.path / BASE_FILE, {"format": 1, "train_type": config.train_type, "n_bits": config.n_bits})
-    if this_rank() == 0 and has_tokenizer(store.path):
-        write_tokenizer(load_tokenizer(store.path), store.path, folder.path)
+    if this_rank() == 0:
+        _publish_description(job, recipe.adapter, store, folder)
     state = new_state(trained_parameters(model), config.wd, config.optimizer)
     return Learner(model, config, settings, job.base.vision), state, recipe.adapter
 
@@ -140,13 +175,17 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
     schedule, shared = job.schedule(settings.world_size), is_shared(saves)
     _restore(state, folder, saves, shared)
     saved_step, next_save = state.step, time.monotonic() + 180
+    confirm_store = _check_store_meanwhile(job.base.store_path(), reads=this_rank() % settings.local_ranks == 0)
 
     def save() -> None:
         nonlocal saved_step, next_save
         if state.step > saved_step:
             pulse.beat(phase="save")
+            confirm_store()
             trim_heap()
             started = time.monotonic()
+            if this_rank() == 0:
+                flush_to_disk(folder.metrics)
             save_checkpoint(state, saves, shared)
             saved_step, next_save = state.step, time.monotonic() + max(180, 60 * (time.monotonic() - started))
 
@@ -157,6 +196,7 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         for line in steps:
             if this_rank() == 0:
                 append_record(folder.metrics, line)
+                discard_replaced(folder)
             report(line)
             if state.step % STEPS_TO_TRIM == 0 and settings.device == "cpu":
                 trim_heap()
@@ -175,9 +215,11 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
     save()
     pulse.beat(phase="save")
     if adapter:
-        save_adapter(state.parameters, adapter, folder.path)
+        with publishing(folder) if this_rank() == 0 else nullcontext(folder.path) as aside:
+            save_adapter(state.parameters, adapter, aside)
     else:
         save_model(job.base, state.parameters, compute_dtype(settings.precision), folder)
-    if this_rank() == 0:
-        (folder.path / "README.md").write_text(model_card(folder))
+    if this_rank() == 0 and any(Tail(folder.metrics).new_records()):
+        with publishing(folder) as aside:
+            (aside / "README.md").write_text(model_card(folder))
     return "finished" if state.step >= schedule.steps else "stopped"

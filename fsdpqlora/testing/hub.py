@@ -21,6 +21,7 @@ from unittest.mock import patch
 
 from huggingface_hub import constants
 
+from ..folder import file_digest
 from .sandbox import scratch
 
 # %% ../../nbs/testing/04_hub.ipynb #f25c05ab
@@ -74,16 +75,21 @@ class _HubHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         parts = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/")
         name = "/".join(parts[:2])
+        if self.server.refusals and self.server.refused in self.path:
+            status, seconds = self.server.refusals.pop(0)
+            return self.reply({}, status, Retry_After=str(seconds))
         if len(parts) == 2:
             return self.reply({"id": name, "private": self.server.private})
         if name not in self.server.models:
             return self.reply({}, 401, X_Error_Code="GatedRepo" if name in self.server.gated else "RepoNotFound")
-        files = _served(source := self.server.models[name])
+        files = _served(source := self.server.commits.get(parts[3], self.server.models[name]))
         if parts[2] == "tree":
-            return self.reply([{"type": "file", "path": path, "size": f.size, "oid": ""} for path, f in files.items()])
+            oids = {path: file_digest(source / path) if isinstance(source, Path) else "" for path in files}
+            return self.reply([{"type": "file", "path": p, "size": f.size, "oid": oids[p]} for p, f in files.items()])
         if parts[-1] not in files:
             return self.reply({}, 404, X_Error_Code="EntryNotFound")
         commit = hashlib.sha1(str(source if isinstance(source, Path) else name).encode()).hexdigest()
+        self.server.commits |= {commit: source} if isinstance(source, Path) else {}
         self.send_file(
             files[parts[-1]], ETag=hashlib.sha1(f"{commit}{parts[-1]}".encode()).hexdigest(), X_Repo_Commit=commit
         )
@@ -105,10 +111,11 @@ def stand_in_hub(models: dict[str, Any], gated: Sequence[str] = ()) -> Iterator[
     """Point this process and its children at a local hub, with an empty cache.
 
     `posts` records uploads and `sent` counts the bytes of files. The connection breaks once, at `break_after`.
+    Requests whose path has `refused` first get the (status, seconds to wait) in `refusals`.
     """
     server: Any = ThreadingHTTPServer(("127.0.0.1", 0), _HubHandler)
     server.models, server.gated, server.posts, server.private = models, gated, [], True
-    server.sent, server.break_after = 0, 2**62
+    server.sent, server.break_after, server.refusals, server.refused, server.commits = 0, 2**62, [], "", {}
     server.url, cache_folder = f"http://127.0.0.1:{server.server_port}", str(scratch())
     threading.Thread(target=server.serve_forever, daemon=True).start()
     template = server.url + "/{repo_id}/resolve/{revision}/{filename}"

@@ -22,7 +22,10 @@ import cloudpickle
 import torch
 from huggingface_hub import constants
 
+from ..errors import Explained
 from ..ranks import join_ranks
+from ..runs.diagnosis import Evidence, diagnose
+from ..runs.processes import error_report
 from .sandbox import quietly, scratch, wait_until
 
 # %% ../../nbs/testing/03_ranks.ipynb #0e1c5c50
@@ -74,8 +77,13 @@ def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
         folder.logs.mkdir(exist_ok=True)
         folder.notices.unlink(missing_ok=True)
         folder.update(**record, state="running")
-        result = tasks[0](folder) if in_place else on_ranks(orders.world_size, partial(tasks[0], folder))[0]
-        folder.update(state="finished", result=result)
+        try:
+            result = tasks[0](folder) if in_place else on_ranks(orders.world_size, partial(tasks[0], folder))[0]
+        except (OSError, Explained) as error:  # Only `in_place` lets these through
+            diagnosis = diagnose(Evidence(0, error=error_report(error)))
+            folder.update(state="failed", diagnosis=diagnosis)
+        else:
+            folder.update(state="finished", result=result, diagnosis=None)
 
     with (
         patch("fsdpqlora.runs.starting.start_supervisor", start),

@@ -7,9 +7,9 @@ __all__ = ['CHECKPOINT_FORMAT', 'KEPT', 'PART_BYTES', 'saved_steps', 'is_shared'
            'load_checkpoint', 'trained_tensors']
 
 # %% ../../nbs/training/02_checkpoints.ipynb #e429b33d
-import json
 import os
 import pickle
+import re
 import shutil
 import tempfile
 import warnings
@@ -25,8 +25,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from ..errors import Refused
-from ..folder import read_versioned, write_json
+from ..errors import Damaged, Refused
+from ..folder import flush_to_disk, read_versioned, write_record
 from ..machine import home
 from ..parallel.policy import own_rows
 from ..ranks import from_all_ranks, from_rank_0, local, pulse, rank_count, this_rank, whole
@@ -54,7 +54,7 @@ def _plain_errors() -> Iterator[None]:
 
 def saved_steps(folder: Path) -> list[Path]:
     """The checkpoints in `folder`, newest first."""
-    return sorted(folder.glob("step-*"), reverse=True)
+    return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)), reverse=True)
 
 
 def is_shared(saves: Path) -> bool:
@@ -101,9 +101,12 @@ def save_checkpoint(state: TrainingState, folder: Path, shared: bool = True) -> 
     if this_rank() == 0:
         counters = {name: getattr(state, name) for name in _COUNTERS}
         files = {name: value for share in shares for name, value in share.items()}
-        write_json(aside / "state.json", {"format": CHECKPOINT_FORMAT, **counters, "files": files})
+        write_record(aside / "state.json", {"format": CHECKPOINT_FORMAT, **counters, "files": files})
         shutil.rmtree(final, ignore_errors=True)
+        for part in aside.glob("part-*"):
+            flush_to_disk(part)
         aside.rename(final)
+        flush_to_disk(folder)  # Before any older one goes
         earlier = [path for path in saved_steps(folder) if path <= final]
         for old in set(saved_steps(folder)) - set(earlier[:KEPT]):  # A later one is damaged, or we would be past it
             shutil.rmtree(old)
@@ -128,21 +131,23 @@ class _Reader(dcp.FileSystemReader):
             return _IndexUnpickler(file).load()
 
 
-def _is_intact(path: Path) -> bool:
+def _damaged_file(path: Path) -> Path | None:
     try:
-        files = read_versioned(path / "state.json", CHECKPOINT_FORMAT)["files"]
-        return all(digest(path / name) == expected for name, expected in files.items())
-    except (OSError, KeyError, UnicodeDecodeError, json.JSONDecodeError):
-        return False
+        files = read_versioned(path / "state.json", CHECKPOINT_FORMAT, {"files": dict, "step": int})["files"]
+    except Damaged:
+        return path / "state.json"
+    return next(
+        (path / name for name in files if not (path / name).is_file() or digest(path / name) != files[name]), None
+    )
 
 
 def newest_checkpoint(folder: Path) -> tuple[Path | None, list[str]]:
     """The newest whole checkpoint, and a sentence about each newer one that is damaged."""
     complaints: list[str] = []
     for path in saved_steps(folder):
-        if _is_intact(path):
+        if not (file := _damaged_file(path)):
             return path, complaints
-        complaints.append(f"The checkpoint {path.name} is damaged, and is passed over.")
+        complaints.append(f"The checkpoint {path.name} is damaged ({file}), and is passed over.")
     return None, complaints
 
 

@@ -10,20 +10,31 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..kernels.matmul import is_native
 
 # %% ../../nbs/training/03_emulation.ipynb #ac314f16
+def _wide_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    output = right.new_empty(len(left), right.shape[1]) if out is None else out
+    left, step = left.float(), max(64, 2**21 // max(1, *left.shape))
+    for start in range(0, right.shape[1], step):
+        output[:, start : start + step] = left @ right[:, start : start + step].float()
+    return output
+
+
 class _WideProducts(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function is not torch.ops.aten.mm.default or args[0].dtype == torch.float32:
-            return function(*args, **kwargs or {})
-        left, right = args[0].float(), args[1]
-        output, step = right.new_empty(len(left), right.shape[1]), max(64, 2**21 // max(1, *left.shape))
-        for start in range(0, right.shape[1], step):
-            output[:, start : start + step] = left @ right[:, start : start + step].float()
-        return output
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        is_matmul = function.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm)
+        if not is_matmul or args[1].dtype not in (torch.bfloat16, torch.float16):
+            return function(*args, **kwargs)
+        if function.overloadpacket is aten.mm:
+            return _wide_mm(*args, **kwargs)
+        target = args[0] if function.overloadpacket is aten.addmm_ else kwargs.pop("out", None)
+        result = function.overloadpacket(*(arg.float() for arg in args), **kwargs)
+        return result.to(args[1].dtype) if target is None else target.copy_(result)
 
 
 def fastest_products(device: str, dtype: torch.dtype) -> AbstractContextManager:

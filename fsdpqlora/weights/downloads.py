@@ -6,10 +6,13 @@
 __all__ = ['Beating', 'shard_path', 'folder_bytes', 'download_shard', 'release_shard']
 
 # %% ../../nbs/weights/01_downloads.ipynb #4577eaa2
+import errno
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ from ..errors import RunFailed
 from ..folder import try_lock
 from ..machine import home
 from ..ranks import pulse
+from .hub import HubBusy, patiently
 
 # %% ../../nbs/weights/01_downloads.ipynb #e40f2111
 class Beating(tqdm):
@@ -48,6 +52,18 @@ def folder_bytes(folder: Path) -> int:
     return total
 
 
+def _download_error(error: Exception, path: Path) -> Exception:
+    """Xet gives the disk's errors as text, with no errno."""
+    if getattr(error, "errno", None):  # The disk's, which have a diagnosis of their own
+        return error
+    for number in (errno.EDQUOT, errno.ENOSPC):
+        if re.search(rf"(?i){os.strerror(number)}|os error {number}\b", str(error)):
+            return OSError(number, os.strerror(number), str(path))
+    remedy = "" if isinstance(error, HubBusy) else "Check the connection and start again. "
+    reason = str(error).strip().partition("\n")[0]
+    return RunFailed(f"The download of {path.name} failed: {reason}\n{remedy}What is stored stays.", "download")
+
+
 def download_shard(repository: str, revision: str, filename: str) -> Path:
     """The shard's path, once it is whole."""
     path, size_seen = shard_path(revision, filename), 0
@@ -59,16 +75,12 @@ def download_shard(repository: str, revision: str, filename: str) -> Path:
             time.sleep(0.1)
         if not path.exists():
             shutil.rmtree(path.parent, ignore_errors=True)  # What a killed download left
+            download = partial(hf_hub_download, repository, filename, revision=revision, tqdm_class=Beating)
             try:
-                hf_hub_download(repository, filename, revision=revision, local_dir=path.parent, tqdm_class=Beating)
+                patiently(partial(download, local_dir=path.parent))
             except Exception as error:  # The hub's errors, and those of whichever HTTP client it uses
                 shutil.rmtree(path.parent, ignore_errors=True)
-                if getattr(error, "errno", None):  # The disk's, which have a diagnosis of their own
-                    raise
-                message = f"The download of {filename} failed: {str(error).partition(chr(10))[0]}"
-                raise RunFailed(
-                    f"{message}\nCheck the connection and start again. What is stored stays.", "download"
-                ) from None
+                raise _download_error(error, path) from None
     return path
 
 
