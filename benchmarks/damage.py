@@ -15,7 +15,8 @@ import torch
 from common import print_machine, print_row
 
 import fsdpqlora
-from fsdpqlora.data.masks import ChatFormat, load_tokenizer
+from fsdpqlora.data.masks import ChatFormat
+from fsdpqlora.data.tokenizer import load_tokenizer
 from fsdpqlora.errors import Explained
 from fsdpqlora.folder import file_digest
 from fsdpqlora.machine import home

@@ -31,7 +31,8 @@ import fsdpqlora
 from fsdpqlora import testing
 from fsdpqlora.config import Config
 from fsdpqlora.data.batching import collate
-from fsdpqlora.data.masks import ChatFormat, load_tokenizer
+from fsdpqlora.data.masks import ChatFormat
+from fsdpqlora.data.tokenizer import load_tokenizer
 from fsdpqlora.doctor import doctor
 from fsdpqlora.errors import GIB
 from fsdpqlora.machine import CUDA_CONTEXT

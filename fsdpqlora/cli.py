@@ -40,6 +40,7 @@ _EXTRA = {
     "prompt": "A prompt; repeat the flag for several",
     "messages": 'A conversation as JSON: [{"role": "user", "content": "..."}]',
     "image": "For LLaVA: a picture to go with each prompt; repeat the flag for several",
+    "tools": "The tools that the model may call, as a JSON list",
     "compare": "Answer with the base model too",
     "into": "Merge into the `dequantized` weights that training used (the default), or the `original` ones",
     "dtype": "bfloat16, float16 or float32 (default: the base model's)",
@@ -57,7 +58,7 @@ _COMMANDS = {
     "generate": _Command(
         "Answer prompts from a run, an adapter or a model",
         ["source"],
-        ["prompt", "messages", "image", "compare", *Sampling.__dataclass_fields__, *GENERATE_OPTIONS],
+        ["prompt", "messages", "image", "tools", "compare", *Sampling.__dataclass_fields__, *GENERATE_OPTIONS],
     ),
     "merge": _Command("Write a standard transformers folder", ["source", "target"], ["into", "dtype", *MERGE_OPTIONS]),
     "doctor": _Command("Print what a bug report needs, and test the devices", [], ["device"]),

@@ -22,7 +22,8 @@ _AT_LEAST |= dict.fromkeys(["node_rank", "wait_steps", "warmup_steps", "repeat"]
 _AT_LEAST |= {"context_length": 2, "gpu_blocks": 0, "mlp_tile_tokens": 0, "price_per_hour": 0, "wd": 0, "seed": 0}
 
 _AT_MOST = {"context_length": 2**24, "lora_rank": 2**16, "world_size": 2**12, "num_nodes": 2**12}
-_AT_MOST |= dict.fromkeys(["seed", "hang_seconds"], 2**63 - 1)
+_AT_MOST |= dict.fromkeys(["seed", "hang_seconds", "save_steps", "eval_steps", "dataset_samples"], 2**63 - 1)
+_AT_MOST |= dict.fromkeys(["lr", "grad_norm"], 2**127)  # Within float32
 LARGEST_NUMBER = 10**9  # Of any other option
 _PATHS = ["model_name", "dataset", "eval_dataset", "output_dir", "init_adapter", "llama_pro_path", "image_folder"]
 _PATHS += ["profiling_output"]
@@ -150,6 +151,12 @@ class Config:
     fast_paths: bool = True  # If false, plain PyTorch stands in for every fused op and early copy
     price_per_hour: float | None = None  # Of the whole machine; the plan then gives the run's cost
 
+    text_column: str | None = None  # Column that holds plain text to learn
+    train_on: Literal["all", "last"] = "all"  # Which replies of a conversation are learnt
+    system_prompt: str | None = None  # For each conversation that has none of its own
+    chat_template: str | None = None  # In place of the model's: a Jinja file, or another model's name or folder
+    chat_template_kwargs: dict | None = None  # The template's options as JSON, such as {"enable_thinking": false}
+
     def __post_init__(self) -> None:
         parse_fields(self)
         for name in (name for name in _PATHS if isinstance(getattr(self, name), str)):
@@ -197,6 +204,11 @@ def _rules(config: "Config") -> list[tuple[bool, str]]:
             "--eval_steps needs rows to validate on. Add --eval_dataset or --eval_fraction.",
         ),
         (bool(config.prompt_column and config.prompt_template), "Give --prompt_column or --prompt_template, not both."),
+        (
+            bool(config.text_column and (config.prompt_column or config.response_column or config.prompt_template)),
+            "--text_column is for plain text, which has no prompt and no response. Leave one side out.",
+        ),
+        (config.train_on == "last" and config.train_on_prompt, "Give --train_on last or --train_on_prompt, not both."),
         (config.n_bits not in (1, 2, 3, 4, 8), f"--n_bits cannot be {config.n_bits}. It takes: 1, 2, 3, 4, 8."),
         (config.n_bits != 4 and "hqq" not in config.train_type, "--n_bits needs one of the hqq training types."),
         (

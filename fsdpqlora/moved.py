@@ -22,6 +22,9 @@ _MODULES = {
     "fsdpqlora.model.policy": "fsdpqlora.parallel.policy",
 }
 _NAMES = {
+    "fsdpqlora.data.masks.PLAIN_TEMPLATE": "fsdpqlora.data.tokenizer",
+    "fsdpqlora.data.masks.has_tokenizer": "fsdpqlora.data.tokenizer",
+    "fsdpqlora.data.masks.load_tokenizer": "fsdpqlora.data.tokenizer",
     "fsdpqlora.machine.described_gpus": "fsdpqlora.planning.cards",
     "fsdpqlora.planning.forecast.step_seconds": "fsdpqlora.planning.speed",
 }

@@ -29,7 +29,8 @@ from fsdpqlora.folder import (
 _BY_NAME = {
     "": r"metrics\.jsonl|memory\.jsonl|dashboard\.png|written\.json|\.unfinished",
     "logs": r"rank\d+\.(log|status|stack)|launcher\.log|supervisor\.(log|pid)|wandb\.id|task\d\.pickle|reserve",
-    "checkpoints": r"step-\d{8,}|unfinished|data|eval_data|image_data|initial(\.safetensors|\.bin)?|seen-[0-9a-f]{32}",
+    "checkpoints": r"step-\d{8,}|unfinished|(eval_|image_)?data|tokenizer|seen-[0-9a-f]{32}"
+    r"|initial(\.safetensors|\.bin)?",
     "tensorboard": r"events\.out\.tfevents\..*",
 }
 

@@ -6,6 +6,7 @@
 __all__ = ['accepted_values', 'parse_value', 'parse_fields', 'unknown_option', 'describe_options']
 
 # %% ../nbs/01_values.ipynb #b6f9cdf8
+import json
 import math
 import os
 from collections.abc import Callable
@@ -35,6 +36,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return kind(text)
     if kind == list[str] and isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         return list(value)
+    if kind is dict and isinstance(value, dict | str):
+        return {**json.loads(value if isinstance(value, str) else json.dumps(value))}
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
     if kind is type(None) and value is None or get_origin(kind) is Callable and callable(value):
@@ -45,6 +48,7 @@ def _convert(value: Any, kind: Any) -> Any:
 def accepted_values(kind: Any) -> str:
     """What a field of this type takes, in words."""
     words = {bool: "true, false", int: "a whole number", float: "a number", str: "text", list[str]: "a list"}
+    words[dict] = 'a JSON object, such as {"name": false}'
     named = [option for option in _alternatives(kind) if option is not type(None)]
     return ", ".join(", ".join(get_args(o)) if get_origin(o) is Literal else words.get(o, "a function") for o in named)
 
@@ -56,7 +60,7 @@ def parse_value(name: str, value: Any, kind: Any) -> Any:
     for option in _alternatives(kind):
         try:
             return _convert(value, option)
-        except (ValueError, OverflowError):
+        except (ValueError, OverflowError, TypeError, RecursionError):
             continue
     shown = "so large" if isinstance(value, int) and abs(value) > 2**1000 else repr(value)[:200]
     raise Refused(f"--{name} cannot be {shown}. It takes: {accepted_values(kind)}.")

@@ -14,6 +14,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -42,7 +43,21 @@ def _lines(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 # %% ../../nbs/data/00_files.ipynb #fc57ef16
-_BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*")
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\]\ufeff]|\[(?!\s*\{))*")
+
+
+def _opens_rows(text: str, at: int) -> bool:
+    """Whether a list of rows starts here, and not the list of one conversation's turns."""
+    if text[at] != "[":
+        return False
+    try:
+        first = json.JSONDecoder().raw_decode(text, text.index("{", at))[0]
+    except (ValueError, RecursionError):
+        return True
+    keys = set(map(column_key, first))
+    speaks = keys & {"role", "from", "speaker"} and keys & {"content", "value", "text", "message", "parts"}
+    is_in_table = any(re.fullmatch("(conversation|message|parent|thread|chat|session)_?id", key) for key in keys)
+    return not speaks or is_in_table or bool(keys & {"output", "response", "completion", "answer", "messages"})
 
 
 def json_rows(file: IO[str], name: str) -> Numbered:
@@ -57,6 +72,9 @@ def json_rows(file: IO[str], name: str) -> Numbered:
             continue
         if at == len(text):
             return
+        if _opens_rows(text, at):
+            at += 1
+            continue
         try:
             value, end = decoder.raw_decode(text, at)
         except RecursionError:
@@ -71,9 +89,14 @@ def json_rows(file: IO[str], name: str) -> Numbered:
         line, at = line + text.count("\n", at, end), end
 
 # %% ../../nbs/data/00_files.ipynb #8a0f9e9e
+@lru_cache(maxsize=4096)
+def _column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
 def column_key(name: Any) -> str:
     """A column's name, whatever its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+    return _column_key(str(name))
 
 
 def _find_header(lines: list[str], known: set[str], usual: str) -> tuple[int, str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AdapterConfig', 'Values', 'WEIGHTS_FILE', 'CONFIG_FILE', 'BASE_FILE', 'targeted', 'new_adapter', 'rank_and_scaling',
            'adapt', 'set_dropout', 'trained_parameters', 'file_name', 'fresh_values', 'save_adapter', 'open_adapter',
-           'saved_values', 'check_fits']
+           'saved_vocabulary', 'saved_values', 'check_fits']
 
 # %% ../../nbs/model/06_adapters.ipynb #d0c183a0
 import math
@@ -24,7 +24,7 @@ from ..config import Config
 from ..errors import Refused
 from ..folder import write_json, written_aside
 from .lora import Adapted
-from .skeleton import block_linears, sees_images, slots_of
+from .skeleton import block_linears, module_name, sees_images, slots_of
 from ..ranks import this_rank, whole
 from ..weights.linear import QuantizedLinear
 from ..weights.shards import map_file, open_checkpoint, read_json
@@ -191,6 +191,13 @@ def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
     _check_fields(name, fields)
     path, targets, modules = source.fetch(files[0]), set(), set()
     for tensor in map_file(path):
+        if re.search(r"\.(original_module|modules_to_save)\.", tensor):  # PEFT saves a resized table three times
+            continue
+        if tensor.endswith("token_adapter.base_layer.weight"):
+            raise Refused(
+                f"{name} has both a resized vocabulary and trainable_token_indices, which we do not combine. "
+                "Have PEFT merge it, with `merge_and_unload`."
+            )
         if match := re.fullmatch(r"base_model\.model\.(.+\.\d+\..+)\.lora_([AB]\.weight|magnitude_vector)", tensor):
             targets.add(match[1])
         elif (match := re.fullmatch(r"base_model\.model\.(.+)\.weight", tensor)) and not re.search(
@@ -206,6 +213,19 @@ def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
 
 def _is_saved_bias(tensor: str, fields: AdapterConfig) -> bool:
     return tensor.endswith(".bias") and any(f"{module}." in tensor for module in fields.get("modules_to_save") or [])
+
+
+def saved_vocabulary(model: PreTrainedModel, tensors: dict[str, Tensor]) -> int | None:
+    """The size of an adapter's vocabulary, if it is not the size of the skeleton's. PEFT does not record it."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    saved = [tensors.get(file_name(f"{module_name(model, table)}.weight")) for table in tables]
+    sizes = {len(tables[0].weight) if table is None else len(table) for table in saved}
+    if len(sizes) > 1:
+        raise Refused(
+            f"The adapter has a vocabulary of {max(sizes):,} in one table and of {min(sizes):,} in the other. Save it "
+            "with both the embedding and the head in modules_to_save."
+        )
+    return None if sizes == {len(tables[0].weight)} else sizes.pop()
 
 
 def saved_values(tensors: dict[str, Tensor]) -> Values:

@@ -33,6 +33,7 @@ class Recipe:
     adapter: AdapterConfig | None = None
     whole: list[str] = field(default_factory=list)  # Modules whose own weights are trained; "" is the model
     order: list[int] = field(default_factory=list)  # LLaMA-Pro: the original block that each block comes from
+    vocabulary: int | None = None  # Rows of the embedding and the head, if an adapter brings its own
 
     @property
     def is_full(self) -> bool:
@@ -48,7 +49,7 @@ class Recipe:
 
     def skeleton(self, folder: Path) -> PreTrainedModel:
         """The skeleton of what is trained. As in PEFT, training a tied table beside frozen blocks unties it."""
-        model = skeleton(folder, self.order)
+        model = skeleton(folder, self.order, self.vocabulary)
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         if is_tied(model) and any(module_name(model, table) in self.whole for table in (head, embedding)):
             head.weight = nn.Parameter(torch.empty_like(embedding.weight), requires_grad=False)
@@ -133,7 +134,10 @@ def _expansion(folder: Path, model: PreTrainedModel, config: Config) -> Recipe:
 # %% ../../nbs/model/07_recipe.ipynb #7c9c4665
 def with_adapter(format: str, adapter: AdapterConfig | None) -> Recipe:
     """The recipe that a PEFT config describes."""
-    return Recipe(format, adapter, (adapter or {}).get("modules_to_save", []))
+    fields = {key: value for key, value in (adapter or {}).items() if key != "vocab_size"}
+    return Recipe(
+        format, fields or None, fields.get("modules_to_save", []), vocabulary=(adapter or {}).get("vocab_size")
+    )
 
 
 def new_recipe(folder: Path, model: PreTrainedModel, config: Config, adapter: AdapterConfig | None = None) -> Recipe:

@@ -99,16 +99,19 @@ def _has_usual_experts(module: nn.Module) -> bool:
     return usual and math.prod(shapes["down_proj"][1:]) % GROUP == 0
 
 
-def skeleton(folder: Path, order: Sequence[int] = ()) -> PreTrainedModel:
+def skeleton(folder: Path, order: Sequence[int] = (), vocabulary: int | None = None) -> PreTrainedModel:
     """The model that `folder/config.json` describes, frozen, with its parameters on the meta device.
 
-    With `order`, it has a block of the same kind as each of those original blocks.
+    With `order`, it has a block of the same kind as each of those original blocks. With `vocabulary`, its tables
+    have that many rows.
     """
     _check_config(folder)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     vars(config).pop("quantization_config", None)
+    text = config.get_text_config()
+    if vocabulary:
+        text.vocab_size = vocabulary
     if order:
-        text = config.get_text_config()
         text.update(deepened(vars(text), text.num_hidden_layers, order) | {"num_hidden_layers": len(order)})
     kind = AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
     with init_empty_weights(include_buffers=False), no_init_weights():

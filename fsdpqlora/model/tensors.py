@@ -48,7 +48,11 @@ class ModelTensors:
     def read(self, name: str) -> Parts:
         """`codes` and any `scales`, or `values`, mapped."""
         if not (self.trained and self.is_trained(name)):
-            return self.read_stored(self.stored_name(name))
+            parts = self.read_stored(self.stored_name(name))
+            is_resized = (
+                self.recipe.vocabulary and "values" in parts and parts["values"].shape != self.slots[name].shape
+            )
+            return {"values": _resized(parts["values"], self.slots[name].shape[0])} if is_resized else parts
         return as_parts(
             self.trained(file_name(name), torch.empty(self.slots[name].shape, device="meta")), self.slots[name]
         )
@@ -69,6 +73,12 @@ class ModelTensors:
         flat = dequantize(parts, torch.float32, self.recipe.format) if "scales" in parts else parts["codes"].view(-1)
         matrix = flat[: math.prod(slot.shape)].view(slot.matrix)
         return matrix.T if slot.transposed else matrix.view(slot.shape)
+
+
+def _resized(table: Tensor, n_rows: int) -> Tensor:
+    """The base model's table for an adapter's vocabulary. It never saw the added tokens, so they get the mean row."""
+    added = table.mean(dim=0).expand(max(0, n_rows - len(table)), *table.shape[1:])
+    return torch.cat([table, added]) if len(added) else table[:n_rows]
 
 
 def as_parts(tensor: Tensor, slot: Slot) -> Parts:

@@ -138,7 +138,7 @@ def measure_rates(settings: Settings) -> dict[str, float]:
     layer = QuantizedLinear(quantize(torch.randn(4 * n, 2 * n, device=device).bfloat16()), (4 * n, 2 * n))
     layer.fused, heads = "matmul" not in settings.plain_paths, x.view(1, n, -1, 64).transpose(1, 2)
     attend = partial(packed_attention, None, heads, heads, heads, None, row_bounds=RowBounds([n], x.device))
-    jobs = [
+    jobs: list[Callable[[], Any]] = [
         lambda: layer(x),
         lambda: layer(x[: n // 16]),
         partial(attend, flash="attention" not in settings.plain_paths),

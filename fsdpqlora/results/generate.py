@@ -112,7 +112,7 @@ def new_tokens(
 
 def stop_tokens(chat: ChatFormat) -> set[int]:
     """The ids that end a reply."""
-    return set(chat.tokenizer.convert_tokens_to_ids(chat.stops))
+    return chat.stop_ids
 
 
 def text_pieces(tokenizer: Any, tokens: Iterator[int]) -> Iterator[str]:

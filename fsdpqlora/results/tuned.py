@@ -9,7 +9,7 @@ __all__ = ['Tuned', 'read_joined', 'set_adapter', 'both_sides', 'base_of_run', '
 import gc
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..config import Config
-from ..data.masks import has_tokenizer
+from ..data.tokenizer import has_tokenizer
 from ..errors import Refused
 from ..folder import RunFolder, read_versioned
 from ..model.adapters import BASE_FILE, CONFIG_FILE, Values, file_name, open_adapter, saved_values
@@ -44,6 +44,7 @@ class Tuned:
     tokenizer_folder: Path
     trained_with: dict[str, Any]  # The run's options; empty if it is not a run
     continues_text: bool = False  # It was tuned on plain text, so a prompt is not a user's turn
+    shared: dict[str, Any] = field(default_factory=dict)  # The system prompt and options that all of its rows had
 
     def values(self) -> Values:
         """The trained tensors."""
@@ -80,7 +81,11 @@ def set_adapter(model: PreTrainedModel, enabled: bool) -> None:
 def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callable[[bool], PreTrainedModel]:
     """A function that gives the tuned model or its base. It loads again only if more than an adapter differs."""
     loaded: dict[bool, PreTrainedModel] = {}
-    bare = replace(tuned, base=replace(tuned.base, recipe=Recipe(tuned.base.recipe.format)), weights=None)
+    bare = replace(
+        tuned,
+        base=replace(tuned.base, recipe=Recipe(tuned.base.recipe.format, vocabulary=tuned.base.recipe.vocabulary)),
+        weights=None,
+    )
 
     def side(is_tuned: bool) -> PreTrainedModel:
         if (key := is_tuned or not tuned.base.recipe.whole) not in loaded:
@@ -99,7 +104,7 @@ def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
         model_name = store
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
     kept = record.get("recipe", {"format": "nf4", "whole": [], "order": []})  # Format 1 knew only NF4 with an adapter
-    recipe = Recipe(kept["format"], record["adapter"], kept["whole"], kept["order"])
+    recipe = Recipe(kept["format"], record["adapter"], kept["whole"], kept["order"], kept.get("vocabulary"))
     base = open_base(Config(name), recipe, trained_on["revision"], store=trained_on["store"])
     if (found := base.store_path().name) != trained_on["store"]:
         raise Refused(
@@ -120,7 +125,8 @@ def _of_run(folder: RunFolder, model_name: str | None) -> Tuned:
     if not weights:
         earlier = f" The run that it replaces is in {replaced_run(folder)}." * replaced_run(folder).exists()
         raise Refused(f"{folder.path} has no result or checkpoint yet. Let it train, or resume it.{earlier}")
-    return Tuned(base_of_run(record, model_name), weights, folder.path, record["config"], record["data"]["plain_text"])
+    base, data = base_of_run(record, model_name), record["data"]
+    return Tuned(base, weights, folder.path, record["config"], data["plain_text"], data.get("shared", {}))
 
 
 def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tuned:
@@ -153,5 +159,6 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
         adapter=adapter,
         trains=False,
         store=saved.get("store"),
+        weights=weights,
     )
     return Tuned(base, weights, files.folder if has_tokenizer(files.folder) else base.checkpoint.folder, {})

@@ -6,6 +6,7 @@
 __all__ = ['save_model']
 
 # %% ../../nbs/results/03_whole.ipynb #4728e38d
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,13 @@ from ..ranks import pulse, this_rank, whole
 from .merge import Merger, write_model
 
 # %% ../../nbs/results/03_whole.ipynb #206a367c
-def save_model(base: Base, parameters: dict[str, Tensor], dtype: torch.dtype, folder: RunFolder) -> None:
+def save_model(
+    base: Base,
+    parameters: dict[str, Tensor],
+    dtype: torch.dtype,
+    folder: RunFolder,
+    tokenizer_folder: Path | None = None,
+) -> None:
     """Make the run folder a transformers folder. Every rank must call this."""
 
     def gathered(name: str, like: Any = None) -> Tensor:
@@ -34,4 +41,4 @@ def save_model(base: Base, parameters: dict[str, Tensor], dtype: torch.dtype, fo
     for path in sorted(old, key=is_weights):  # The checkpoint has it all, and the disk may not hold two
         path.unlink()
     with publishing(folder, pulse.beat) as aside:
-        write_model(merger, base.checkpoint.folder, aside, str(dtype).removeprefix("torch."))
+        write_model(merger, tokenizer_folder or base.checkpoint.folder, aside, str(dtype).removeprefix("torch."))

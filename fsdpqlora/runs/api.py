@@ -11,7 +11,7 @@ from typing import Any
 
 from ..config import Config, make_config
 from ..data.audit import Preview, preview_of
-from ..data.masks import has_tokenizer, load_tokenizer
+from ..data.tokenizer import has_tokenizer
 from ..errors import disk_errors_explained
 from ..folder import RunFolder
 from ..options import RESUMABLE
@@ -39,9 +39,11 @@ def plan(model_name: str | Config, dataset: Any = None, **options: Any) -> Plan:
 def preview(model_name: str | Config, dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
     """The audit of the data, and its first `rows` as the model will see them."""
     job = prepare(make_config(model_name, dataset, **options), for_real=False)
-    if not has_tokenizer(folder := job.base.checkpoint.folder):  # Dummy rows need none, and then have no text
+    if not has_tokenizer(
+        job.tokenizer_folder or job.base.checkpoint.folder
+    ):  # Dummy rows need none, and then have no text
         return preview_of(job.corpus, None, 0)
-    return preview_of(job.corpus, load_tokenizer(folder), rows)
+    return preview_of(job.corpus, job.tokenizer(), rows)
 
 # %% ../../nbs/runs/18_api.ipynb #68bba60d
 def _make_way() -> None:

@@ -116,16 +116,17 @@ def evaluate(source: str | Path, dataset: Any, **options: Any) -> dict[str, Any]
     def job_inheriting(*names: str) -> Job:
         inherited = {name: value for name, value in tuned.trained_with.items() if name in names}
         config = replace(
-            errand_config(source, inherited | options, EVALUATE_OPTIONS), dataset=dataset, batch_size=4
+            errand_config(source, inherited | tuned.shared | options, EVALUATE_OPTIONS), dataset=dataset, batch_size=4
         )  # Rows in a pass
         return with_data(config, tuned.base, tuned.tokenizer_folder)
 
+    masks = "context_length", "train_on_prompt", "train_on"
     try:
-        job = job_inheriting("context_length", "train_on_prompt", "prompt_column", "response_column", "prompt_template")
+        job = job_inheriting(*masks, "prompt_column", "response_column", "prompt_template", "text_column")
     except Refused as refusal:  # These rows need not have the columns that the run was told of
         if NO_COLUMN not in str(refusal):
             raise
-        job = job_inheriting("context_length", "train_on_prompt")
+        job = job_inheriting(*masks)
     config, resources = job.config, find_resources(job.config)
     say(audit_text(job.corpus))
     work = job.workload(resources, training=False)

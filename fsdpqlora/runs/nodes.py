@@ -96,7 +96,9 @@ def with_own_data(config: Config, base: Base, rows_per_step: int, folder: RunFol
     elif config.eval_fraction:
         corpus, held_out = corpus.split(config.eval_fraction, config.seed)
     kept = (folder.checkpoints / f"initial{ending}" for ending in ("", ".safetensors", ".bin"))
-    return Job(config, base, corpus, held_out, rows_per_step, next(filter(Path.exists, kept), None))
+    job = Job(config, base, corpus, held_out, rows_per_step, next(filter(Path.exists, kept), None))
+    tokenizer = folder.checkpoints / "tokenizer"
+    return replace(job, tokenizer_folder=tokenizer) if tokenizer.exists() else job
 
 
 def _send_data(folder: Path, writes: bool) -> None:

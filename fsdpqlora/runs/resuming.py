@@ -6,13 +6,15 @@
 __all__ = ['resume_run']
 
 # %% ../../nbs/runs/13_resuming.ipynb #29ca464c
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from ..config import Config, make_config
-from ..data.corpus import damaged_file
+from ..data.corpus import MASK_RULES, damaged_file
 from ..data.sources import is_path, local_files
 from ..errors import Damaged, Refused
 from ..folder import RunFolder
@@ -25,6 +27,7 @@ from ..results.tuned import base_of_run
 from .checking import plan_after_check
 from .nodes import with_own_data
 from .starting import checked_plan, data_record, hand_over, keep_rows
+from .views import say
 from ..training.checkpoints import newest_checkpoint
 
 # %% ../../nbs/runs/13_resuming.ipynb #4cfd8685
@@ -50,8 +53,23 @@ def _day_of(record: dict[str, Any], folder: RunFolder) -> date | None:
     return date.fromtimestamp(audit.stat().st_mtime) if audit.exists() else None
 
 
-def _from_sources(config: Config, base: Base, record: dict[str, Any], day: date | None) -> Job:
-    now, before = data_record(job := with_data(config, base, day=day)), record["data"]
+def _kept_tokenizer(record: dict[str, Any], folder: RunFolder) -> Path | None:
+    kept = folder.checkpoints / "tokenizer"
+    if not record["data"].get("own_tokenizer"):
+        return None
+    lost = [file for file in changed_files(folder, "checkpoints") if file.parent == kept]
+    for file in lost or [kept] * (not kept.exists()):
+        if file not in lost or not (copy := folder.path / file.name).exists() or copy in changed_files(folder):
+            raise Damaged(f"{file} is missing or damaged. Start a new run from this one's result, with --init_adapter.")
+        kept.mkdir(exist_ok=True)
+        note_written(folder, Path(shutil.copyfile(copy, file)))  # The result has the same tokenizer
+    return kept
+
+
+def _from_sources(config: Config, base: Base, record: dict[str, Any], folder: RunFolder) -> Job:
+    config = replace(config, chat_template=None)  # The run's own tokenizer has it
+    job = with_data(config, base, _kept_tokenizer(record, folder), _day_of(record, folder))
+    now, before = data_record(job), record["data"]
     if now["digests"] != before["digests"]:
         which = "data set" if now["digests"][:1] != before["digests"][:1] else "validation set"
         counts = f"{now['rows']:,} rows now and {before['rows']:,} then"
@@ -60,6 +78,9 @@ def _from_sources(config: Config, base: Base, record: dict[str, Any], day: date 
             f"The {which} has changed since the run began ({how}). Put it back, or start a new run with --init_adapter."
         )
     return job
+
+
+_OTHER_RULES = "This run began under an earlier release, and its data gives other tokens now."
 
 
 def _check_data(config: Config, base: Base, record: dict[str, Any], options: dict[str, Any], folder: RunFolder) -> None:
@@ -71,8 +92,17 @@ def _check_data(config: Config, base: Base, record: dict[str, Any], options: dic
         for source in sources
         if isinstance(source, str)
     )
-    if options.keys() & {"dataset", "eval_dataset"} or on_disk and not record["data"]["mapped"]:
-        job = _from_sources(config, base, record, _day_of(record, folder))
+    is_given, same_rules = options.keys() & {"dataset", "eval_dataset"}, record["data"].get("mask_rules") == MASK_RULES
+    _kept_tokenizer(record, folder)
+    if is_given or on_disk and not record["data"]["mapped"]:
+        try:
+            job = _from_sources(config, base, record, folder)
+        except Refused as refusal:
+            if same_rules:
+                raise
+            if damaged:
+                raise Refused(f"{damaged} is missing or damaged. {_OTHER_RULES} {refusal}") from None
+            say(f"{_OTHER_RULES} It goes on with the tokens that it began with, and not with the data as it is now.")
         if damaged:
             keep_rows(job, folder)
     elif damaged:

@@ -21,16 +21,17 @@ import numpy as np
 from ..config import Config
 from ..data.images import image_path
 from ..data.layouts import to_example
-from ..data.masks import ChatFormat, load_tokenizer
+from ..data.masks import ChatFormat
+from ..data.tokenizer import load_tokenizer
 from ..errors import Refused, disk_errors_explained, printable
 from ..folder import RunFolder, Tail, append_record, write_json
-from ..options import GENERATE_OPTIONS
+from ..options import CHAT_OPTIONS, GENERATE_OPTIONS
 from ..planning.choice import Resources, choose_precision
 from ..planning.forecast import forecast
-from ..planning.job import find_resources
+from ..planning.job import chosen_tokenizer, find_resources
 from ..planning.workload import Workload
 from ..ranks import pulse
-from ..results.generate import load_for_generation, new_tokens, stop_tokens, text_pieces
+from ..results.generate import load_for_generation, new_tokens, text_pieces
 from ..results.tuned import Tuned, both_sides
 from .background import release, start_errand
 from .checking import paths_to_check, self_checked
@@ -42,7 +43,7 @@ from ..settings import Sampling, Settings
 # %% ../../nbs/runs/15_serving.ipynb #0c523d67
 def _serve(tuned: Tuned, settings: Settings, room: list[int], caller: int, folder: RunFolder) -> None:
     side, vision = both_sides(tuned, partial(load_for_generation, settings=settings, room=room)), tuned.base.vision
-    chat = ChatFormat(load_tokenizer(tuned.tokenizer_folder))
+    tokenizer = load_tokenizer(tuned.tokenizer_folder)
     for number in count():
         while not (path := folder.path / f"request{number}.json").exists():
             pulse.beat(phase="generate")
@@ -51,8 +52,8 @@ def _serve(tuned: Tuned, settings: Settings, room: list[int], caller: int, folde
                 return
         request, reply = json.loads(path.read_text()), folder.path / f"reply{number}.jsonl"
         pixels, sampling = vision.pixels(request["images"]) if vision else None, Sampling(**request["sampling"])
-        tokens = new_tokens(side(request["tuned"]), request["ids"], stop_tokens(chat), sampling, settings, pixels)
-        for piece in text_pieces(chat.tokenizer, tokens):
+        tokens = new_tokens(side(request["tuned"]), request["ids"], set(request["stops"]), sampling, settings, pixels)
+        for piece in text_pieces(tokenizer, tokens):
             append_record(reply, {"text": piece})
         append_record(reply, {"text": None})
 
@@ -100,7 +101,7 @@ def _weight_source(config: Config, resources: Resources) -> str:
 
 def _server(tuned: Tuned, config: Config, tokens: int) -> Server:
     weights = tuned.weights and (tuned.weights, tuned.weights.stat().st_mtime_ns)
-    key = (build_ahead(tuned.base, config), weights, replace(config, model_name="any"))
+    key = (build_ahead(tuned.base, config), weights, vars(config) | dict.fromkeys(["model_name", *CHAT_OPTIONS]))
     if _servers and _servers[0].key == key and _servers[0].tokens >= tokens and _servers[0].folder.is_live():
         return _servers[0]
     release()
@@ -122,18 +123,21 @@ def _server(tuned: Tuned, config: Config, tokens: int) -> Server:
     return _servers[0]
 
 # %% ../../nbs/runs/15_serving.ipynb #e419f78b
-def _encoded(prompt: Any, image: Any, chat: ChatFormat, tuned: Tuned) -> dict[str, list]:
+def _encoded(prompt: Any, image: Any, tools: Any, chat: ChatFormat, tuned: Tuned) -> dict[str, list]:
     if not prompt or not isinstance(prompt, str | list):
         raise Refused(
             "A prompt is a text, or a list of {'role': ..., 'content': ...} turns. Give one that is not empty."
         )
     if image is not None and not tuned.base.vision:
         raise Refused("This model takes no pictures. Leave out --image.")
-    if tuned.continues_text and isinstance(prompt, str) and image is None:
+    if tuned.continues_text and isinstance(prompt, str) and image is None and not tools:
         return {"ids": chat.tokenizer(prompt).input_ids, "images": []}
     turns, vision = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, tuned.base.vision
-    example = to_example({"messages": turns, "image": image}, Config("any"), bool(vision))[0]
-    placeholder, ids = vision.placeholder(chat.tokenizer) if vision else 0, np.array(chat.prompt_ids(example.messages))
+    example = to_example({"messages": turns, "image": image, "tools": tools}, Config("any"), bool(vision))[0]
+    placeholder, ids = (
+        vision.placeholder(chat.tokenizer) if vision else 0,
+        np.array(chat.prompt_ids(example.messages, example.tools)),
+    )
     ids = vision.widen(ids, ids < 0, placeholder)[0] if vision else ids
     return {"ids": ids.tolist(), "images": [str(Path.cwd() / image_path(each, Path.cwd())) for each in example.images]}
 
@@ -156,16 +160,21 @@ def generate(
     compare: bool = False,  # Answer with both models, as {"base": ..., "tuned": ...}
     stream: bool = True,  # Print the text as it comes
     image: Any = None,  # For LLaVA: a path or a PIL image, or a list of them
+    tools: list | str | None = None,  # Those that the model may call, described as in the data
     **options: Any,  # The fields of `Sampling`, and how to use the machine
 ) -> Any:
     """The reply to `prompt`, or a list of replies to a list."""
     sampling = Sampling(**{field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options})
     tuned = open_source(source, options)
-    config, chat = errand_config(source, options, GENERATE_OPTIONS), ChatFormat(load_tokenizer(tuned.tokenizer_folder))
+    config = errand_config(source, tuned.shared | options, GENERATE_OPTIONS)
+    chat = ChatFormat(chosen_tokenizer(config, tuned.base, tuned.tokenizer_folder))
     if compare and tuned.weights is None:
         raise Refused(f"{source} is not tuned, so there is no base to compare with. Leave out --compare.")
     is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], dict)
-    prompts = [_encoded(one, image, chat, tuned) for one in (prompt if is_many else [prompt])]
+    prompts = [
+        _encoded(one, image, tools, chat, tuned) | {"stops": list(chat.stop_ids)}
+        for one in (prompt if is_many else [prompt])
+    ]
     tokens = max(len(one["ids"]) for one in prompts) + sampling.max_new_tokens
     if tuned.base.positions and tokens > tuned.base.positions:
         raise Refused(

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..data.masks import has_tokenizer, load_tokenizer
+from ..data.tokenizer import has_tokenizer, load_tokenizer, write_tokenizer
 from ..errors import Refused, RunFailed
 from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
 from ..machine import trim_heap
@@ -38,7 +38,6 @@ from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.job import Job
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, pulse, sum_over_ranks, this_rank
-from ..results.merge import write_tokenizer
 from ..results.sharing import model_card
 from ..results.whole import save_model
 from .reporting import Report, reporter
@@ -120,8 +119,8 @@ def _publish_description(job: Job, adapter: AdapterConfig | None, store: Store, 
             write_json(aside / CONFIG_FILE, adapter)
             kept_as = {"train_type": config.train_type, "n_bits": config.n_bits, "store": store.path.name}
             write_json(aside / BASE_FILE, {"format": 1} | kept_as)
-        if has_tokenizer(source):
-            write_tokenizer(load_tokenizer(source), source, aside)
+        if has_tokenizer(own := job.tokenizer_folder or source):
+            write_tokenizer(load_tokenizer(own, source), source, aside)
 
 
 def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
@@ -218,7 +217,7 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         with publishing(folder) if this_rank() == 0 else nullcontext(folder.path) as aside:
             save_adapter(state.parameters, adapter, aside)
     else:
-        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder)
+        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder, job.tokenizer_folder)
     if this_rank() == 0 and any(Tail(folder.metrics).new_records()):
         with publishing(folder) as aside:
             (aside / "README.md").write_text(model_card(folder))

@@ -29,6 +29,8 @@ from fsdpqlora.testing.samples import (
     colour_picture,
     colour_rows,
     llama_2_70b,
+    real_template,
+    real_templates,
     sums,
     tiny_model,
     tiny_tokenizer,

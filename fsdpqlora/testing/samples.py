@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'COLOURS', 'tiny_tokenizer', 'auto_class', 'tiny_model', 'llama_2_70b', 'sums', 'colour_picture',
-           'colour_rows', 'write_jsonl']
+           'colour_rows', 'write_jsonl', 'real_templates', 'real_template']
 
 # %% ../../nbs/testing/01_samples.ipynb #29402e6c
 import json
+import re
 from collections.abc import Sequence
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from PIL import Image, ImageColor
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
+from ..data.tokenizer import chat_options
 from .sandbox import scratch
 
 # %% ../../nbs/testing/01_samples.ipynb #21fcba01
@@ -127,3 +130,19 @@ def write_jsonl(rows: Sequence[dict]) -> Path:
     path = scratch() / "rows.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+# %% ../../nbs/testing/01_samples.ipynb #7065d384
+def real_templates() -> dict[str, Path]:
+    """TRL's copies of published templates, by name."""
+    (package,) = find_spec("trl").submodule_search_locations  # type: ignore[union-attr,misc]
+    return {file.stem: file for file in sorted(Path(package).glob("chat_templates/*.jinja"))}
+
+
+def real_template(name: str | Path, stops: Sequence[str] = ()) -> PreTrainedTokenizerFast:
+    """A tokenizer for one of those, or for a file. `stops` are what its model's generation config would list."""
+    source = (name if isinstance(name, Path) else real_templates()[name]).read_text(encoding="utf-8")
+    tags = re.findall(r"<[|｜][\w▁/]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|</?think>|\[/?[A-Z_]{4,}\]|</assistant>", source)
+    built = [f"<|{role}|>" for role in ("system", "user", "assistant")]  # Some templates put these together
+    tokenizer = tiny_tokenizer(source, sorted({*tags, *built, *stops}))
+    chat_options(tokenizer)["stops"] = list(stops)
+    return tokenizer

@@ -160,6 +160,7 @@ def read_json(path: Path) -> dict[str, Any]:
 _SIDE_FILES = (
     r"(generation_|adapter_|tokenizer_|(pre)?processor_)?config\.json|fsdpqlora\.json|chat_template\.(jinja|json)"
 )
+_SIDE_FILES += r"|additional_chat_templates/[\w-]+\.jinja"
 _SIDE_FILES += r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt|.*\.tiktoken"
 _SIDE_FILES += (
     r"|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model|(model\.safetensors|pytorch_model\.bin)\.index\.json"
@@ -173,15 +174,19 @@ def is_side_file(filename: str) -> bool:
 
 def hub_files(name: str, revision: str) -> list[Any]:
     """The hub's entry for each file of a commit."""
-    return [
-        entry
-        for entry in patiently(lambda: list(HfApi().list_repo_tree(name, revision=revision)))
-        if hasattr(entry, "size")
-    ]
+
+    def listed(folder: str | None) -> list[Any]:
+        return patiently(lambda: list(HfApi().list_repo_tree(name, folder, revision=revision)))
+
+    entries = listed(None)
+    if any(entry.path == "additional_chat_templates" for entry in entries):
+        entries += listed("additional_chat_templates")
+    return [entry for entry in entries if hasattr(entry, "size")]
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    paths = (*folder.iterdir(), *folder.glob("additional_chat_templates/*"))
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths if path.is_file()}
 
 
 def _from_hub(name: str, revision: str | None, marker: str) -> Checkpoint:

@@ -48,7 +48,9 @@ def _side_files(checkpoint: Checkpoint) -> list[str]:
 def _keyed_files(checkpoint: Checkpoint) -> list[Path]:
     # Stored runs name their store by this key, so the rule must not change
     endings, words = (".json", ".txt", ".model", ".jinja", ".tiktoken"), ("config", "token", "template")
-    texts = [name for name in checkpoint.sizes if name.endswith(endings) and not name.startswith(".")]
+    texts = [
+        name for name in checkpoint.sizes if name.endswith(endings) and not name.startswith(".") and "/" not in name
+    ]
     configs = sorted(name for name in texts if any(word in name for word in words) and not name.endswith(".index.json"))
     return [checkpoint.folder / name for name in (*configs, *checkpoint.weight_files())]
 
@@ -291,6 +293,7 @@ def build_store(
                 pulse.beat()  # Another's progress is ours too
             time.sleep(0.05)
     for filename in _side_files(checkpoint):
+        (path / filename).parent.mkdir(exist_ok=True)
         with written_aside(path / filename) as aside:
             shutil.copyfile(checkpoint.folder / filename, aside)
     source = {"source": checkpoint.name, "revision": checkpoint.revision, "quantization": f"{format}-{GROUP}"}
