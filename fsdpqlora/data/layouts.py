@@ -7,6 +7,7 @@ __all__ = ['NO_COLUMN', 'known_columns', 'find_layout', 'Example', 'to_example']
 
 # %% ../../nbs/data/02_layouts.ipynb #e06dadef
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -29,6 +30,7 @@ _PARTS = {
     "mask": ("completion_mask", "assistant_masks", "loss_mask"),
     **{name: (name,) for name in ("input", "context", "chat_template_kwargs", "input_ids", "labels", "attention_mask")},
 }
+_PLAIN_COLUMNS = {name for names in _PARTS.values() for name in names}
 _CHAT_PARTS = ["system", "tools", "chat_template_kwargs"]
 NO_COLUMN = "there is no column"
 _FIELD = re.compile(r"\{([^{}\"]+)\}")
@@ -87,7 +89,7 @@ def _check_is_example(cells: dict[str, Any]) -> None:
             f"the column {rejected} suggests preference data. To learn only the good replies, name their column, "
             "as in --response_column chosen."
         )
-    verdicts = ("true", "false", "0", "1") if "completion" in cells else ("true", "false")
+    verdicts = ("true", "false", "0", "1")
     label = next((name for name in ("label", "kto_tag") if as_text(cells.get(name)).lower() in verdicts), None)
     if label and not cells.keys().isdisjoint(_PARTS["turns"] + _PARTS["response"]):
         raise Refused(
@@ -130,9 +132,15 @@ def _holds_turns(value: Any) -> bool:
     return is_turn(value) or isinstance(value, list) and bool(value) and is_turn(value[0])
 
 
+def _unpacked(cell: Any) -> Any:
+    """The turns that a cell of a CSV holds as text, or else the cell."""
+    if isinstance(cell, str) and re.match(r"""\[\s*\{\s*["'](role|from|content)["']""", cell):
+        with suppress(Refused):
+            return turns if _holds_turns(turns := decoded(cell, "it")) else cell
+    return cell
+
+
 def _turns(value: Any, role: str, read: TurnReader) -> list[Message]:
-    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|from|content)"', value):  # As a CSV holds them
-        value = turns if _holds_turns(turns := decoded(value, "a list of turns")) else value
     if not _holds_turns(value):
         return [{"role": role, "content": as_text(value)}]
     return [message for turn in (value if isinstance(value, list) else [value]) for message in read(turn)]
@@ -150,7 +158,7 @@ def _prompt(parts: dict[str, Any], template: str | None, read: TurnReader) -> li
     if template:
         text = _FIELD.sub(lambda match: as_text(parts[match[0]]), template.replace("\\n", "\n"))
         return [{"role": "user", "content": text}]
-    turns = _turns(parts["prompt"], "user", read) if "prompt" in parts else []
+    turns = _turns(_unpacked(parts["prompt"]), "user", read) if "prompt" in parts else []
     before, after = (as_text(parts.get(part)) for part in ("context", "input"))
     if turns and (before.strip() or after.strip()):
         pieces = before, turns[-1]["content"], after
@@ -160,12 +168,18 @@ def _prompt(parts: dict[str, Any], template: str | None, read: TurnReader) -> li
 
 def _from_columns(parts: dict[str, Any], template: str | None, read: TurnReader) -> list[Message]:
     history: list[Message] = []
+    if parts.keys() == {"prompt", "response"} and all(isinstance(v, str) and v[:1] != "[" for v in parts.values()):
+        return [{"role": "user", "content": parts["prompt"]}, {"role": "assistant", "content": parts["response"]}]
     for earlier in decoded(parts.get("history") or [], "the history"):
         is_pair = not isinstance(earlier, dict)
         history += (
             _turns(earlier[0], "user", read) + _turns(earlier[1], "assistant", read) if is_pair else read(earlier)
         )
-    messages = _joined(_prompt(parts, template, read), _turns(parts["response"], "assistant", read))
+    # After a prompt that is only text, a reply that looks like turns may be just the JSON that was asked for
+    asked, response = parts.get("prompt"), _unpacked(parts["response"])
+    if isinstance(_unpacked(asked), str) and _holds_turns(response) and isinstance(parts["response"], str):
+        response = response if any(asked in turn.values() for turn in response) else parts["response"]
+    messages = _joined(_prompt(parts, template, read), _turns(response, "assistant", read))
     if not template and "prompt" not in parts and all(turn["role"] != "user" for turn in messages):
         raise Refused("the layout is unclear: no column is known to hold the prompt. Pass --prompt_column NAME.")
     if (reasoning := as_text(parts.get("reasoning"))) and reasoning not in messages[-1]["content"]:
@@ -174,8 +188,10 @@ def _from_columns(parts: dict[str, Any], template: str | None, read: TurnReader)
 
 # %% ../../nbs/data/02_layouts.ipynb #88cbc5a4
 def _with_system(messages: list[Message], cell: Any, read: TurnReader) -> list[Message]:
-    is_turn_like = isinstance(cell, dict) and "parts" in cell  # Gemini's
-    system = read(cell | {"role": "system"})[0]["content"] if is_turn_like else as_text(cell)
+    if cell is None:
+        return messages
+    turn = cell if isinstance(cell, dict) and "parts" in cell else {"content": cell}  # The first is Gemini's
+    system = read(turn | {"role": "system"})[0]["content"]
     own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
     if not system.strip() or system.strip() in (own or ""):
         return messages
@@ -183,8 +199,14 @@ def _with_system(messages: list[Message], cell: Any, read: TurnReader) -> list[M
 
 # %% ../../nbs/data/02_layouts.ipynb #e176ea77
 def _tools(cell: Any) -> list | None:
-    listed = decoded(cell, "the list of tools") if cell is not None else []
+    if cell is None:
+        return None
+    listed = decoded(cell, "the list of tools")
     tools = [decoded(tool, "a tool") for tool in (listed if isinstance(listed, list) else [listed])]
+    for index, tool in enumerate(tools):
+        if "input_schema" in tool:  # Anthropic's
+            function = {key.replace("input_schema", "parameters"): value for key, value in tool.items()}
+            tools[index] = {"type": "function", "function": function}
     declared = (tool.get("functionDeclarations") or tool.get("function_declarations") for tool in tools)
     return [one for tool, many in zip(tools, declared, strict=True) for one in many or [tool]] or None
 
@@ -274,7 +296,7 @@ def to_example(
     """What a row teaches, and its columns that play no part in that."""
     cells = _cells(row, from_arrow)
     read = TurnReader(_listed_images(cells) if sees_images else None)
-    if not (config.response_column or config.text_column):
+    if not (config.response_column or config.text_column or cells.keys() <= _PLAIN_COLUMNS):
         _check_is_example(cells)
     flags = config.prompt_column, config.response_column, config.prompt_template, config.text_column
     layout = find_layout(tuple(cells), *flags)

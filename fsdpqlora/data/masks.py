@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .layouts import Example
-from .repairs import SPOILING, candidates, lost_pieces, shows, split_thought, with_ids
+from .repairs import SPOILING, candidates, in_call_order, lost_pieces, shows, split_thought, with_ids
 from .templates import ChatTemplate
 from .tokenizer import chat_options
 from .turns import Message
@@ -29,7 +29,7 @@ from ..errors import Refused
 from ..moved import moved_names
 
 # %% ../../nbs/data/08_masks.ipynb #eaf213ca
-_MARK = "Zqmark"
+_MARK, _MENTION = "Zqmark", "Zqmention"
 
 
 def _after_shared(prompt: str, whole: str) -> str:
@@ -40,7 +40,10 @@ def _after_shared(prompt: str, whole: str) -> str:
 
 def _new_text(chat: ChatTemplate, turns: list[Message], tools: list | None) -> str:
     """What the last of `turns` adds, for a template that writes the earlier ones differently once it is there."""
-    marked = [turn | {"content": turn["content"] + _MARK} if turn["role"] != "assistant" else turn for turn in turns]
+    marked = [
+        turn | {"content": turn["content"] + _MARK} if turn["role"] != "assistant" or index == len(turns) - 2 else turn
+        for index, turn in enumerate(turns)
+    ]
     prompt, whole = chat.render(marked[:-1], tools, add_generation_prompt=True), chat.render(marked, tools)
     return _after_shared(prompt.rpartition(_MARK)[2], whole.rpartition(_MARK)[2])
 
@@ -49,7 +52,7 @@ def _as_trained(chat: ChatTemplate, turn: Message) -> Message:
     content, reasoning = turn["content"], turn.get("reasoning_content")
     while content.rstrip().endswith(chat.stops):  # The template will write the stop token again
         content = next(content.rstrip().removesuffix(stop) for stop in chat.stops if content.rstrip().endswith(stop))
-    if chat.writes_reasoning and not reasoning and content.lstrip().startswith("<think>"):
+    if chat.knows_reasoning and not reasoning and content.lstrip().startswith("<think>"):
         reasoning, content = split_thought(content)
     turn = {key: value for key, value in turn.items() if key != "reasoning_content"} | {"content": content}
     return turn | {"reasoning_content": reasoning} if reasoning else turn
@@ -93,9 +96,12 @@ class Exchange:
 def exchange(chat: ChatTemplate, history: list[Message], turn: Message, tools: list | None = None) -> Exchange:
     """The prompt that `history` makes at inference, and the text of `turn` as its reply."""
     turn = _as_trained(chat, turn)
+    if "</think>" in (answer := split_thought(turn["content"])[1]):  # The template would cut the answer there
+        turn = turn | {"content": turn["content"].removesuffix(answer) + answer.replace("</think>", _MENTION)}
     prompt, whole = chat.render(history, tools, add_generation_prompt=True), chat.render([*history, turn], tools)
     reply = whole[len(prompt) :] if whole.startswith(prompt) else _new_text(chat, [*history, turn], tools)
-    return Exchange(prompt, _through_stop(chat, _with_thought(chat, prompt, reply, turn), "tool_calls" in turn), whole)
+    reply = _through_stop(chat, _with_thought(chat, prompt, reply, turn), "tool_calls" in turn)
+    return Exchange(prompt, reply.replace(_MENTION, "</think>"), whole.replace(_MENTION, "</think>"))
 
 # %% ../../nbs/data/08_masks.ipynb #2041b6bb
 Span = tuple[int, int]
@@ -118,14 +124,18 @@ def _by_shortcut(chat: ChatTemplate, example: Example, trained: list[int]) -> tu
     return (last, list(zip(edges[::2], edges[1::2], strict=True))) if is_same else None
 
 # %% ../../nbs/data/08_masks.ipynb #0e342a0a
+@lru_cache(maxsize=256)
+def _ids_of(chat: ChatTemplate, text: str) -> list[int]:
+    return chat.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+
+
 def _is_clean_seam(chat: ChatTemplate, text: str, start: int) -> bool:
     """Whether the text before `start` has the same tokens with and without what follows."""
-    tail, head = chat.token.split(text[max(0, start - 48) : start])[-1][-16:], text[start : start + 16]
+    tail, head = chat.token.split(text[max(0, start - 48) : start])[-1][-8:], text[start : start + 16]
     if not tail or chat.token.match(text, start):
         return True
-    encode = chat.tokenizer.backend_tokenizer.encode
-    alone = encode(tail, add_special_tokens=False).ids
-    return encode(tail + head, add_special_tokens=False).ids[: len(alone)] == alone
+    alone = _ids_of(chat, tail)
+    return _ids_of(chat, tail + head)[: len(alone)] == alone
 
 # %% ../../nbs/data/08_masks.ipynb #b18b1d86
 @dataclass
@@ -155,6 +165,8 @@ THINKING_OFF = (
 def _check(chat: ChatTemplate, found: Rendering, turns: list[Message], prompt: str, reply: str) -> None:
     """Record what is missing of `turns`, the last of which is the reply."""
     found.lost |= lost_pieces(_as_trained(chat, turns[-1]), reply)
+    if not chat.writes_parallel_calls and any(turn.get("tool_calls", [])[1:] for turn in turns):
+        found.lost.add("a tool call")  # Even if its words are all in another
     for turn in turns[:-1]:
         lost = lost_pieces(turn, prompt)
         lost |= {"a tool's result"} if turn["role"] == "tool" and not chat.writes_results else set()
@@ -266,6 +278,8 @@ class ChatFormat(ChatTemplate):
         system = chat_options(self.tokenizer).get("system_prompt")
         if system and all(turn["role"] != "system" for turn in example.messages[:1]):
             example = replace(example, messages=[{"role": "system", "content": system}, *example.messages])
+        if not chat.writes_ids and any(turn["role"] == "tool" for turn in example.messages):
+            example = in_call_order(example)
         return chat, with_ids(example) if chat.needs_ids else example
 
     def rendering(self, example: Example, only_last: bool = False, longest: int = 2**62) -> Rendering:
@@ -330,13 +344,15 @@ def tokenize(
         text.rstrip() if s is None and text.rstrip().endswith(eos) else text
         for text, s in zip(texts, spans, strict=True)
     ]
-    encoded = tokenizer(texts or [""], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    tokenizer("a")  # Which also resets any truncation or padding that the backend was saved with
+    encoded = tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
     start, end = (
         [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id],
         [tokenizer.eos_token_id],
     )
     ends = {*end, *tokenizer.convert_tokens_to_ids(chat_options(tokenizer).get("stops", []))}
-    for index, (ids, offsets, own) in enumerate(zip(encoded.input_ids, encoded.offset_mapping, spans, strict=False)):
+    for index, (encoding, own) in enumerate(zip(encoded, spans, strict=True)):
+        ids, offsets = encoding.ids, encoding.offsets
         if seams and (seam := seams[index]):
             ids, offsets = _encode_apart(tokenizer, texts[index], seam)
         if own is None:

@@ -121,13 +121,14 @@ class Sourced:
 def read_examples(source: Any, config: Config, sees_images: bool = False) -> Iterator[Sourced]:
     """The first `dataset_samples` rows of `source`."""
     root, from_arrow = image_root(config), not isinstance(source, str | list | tuple)
+    encoder = json.JSONEncoder(ensure_ascii=False, default=str)
     from_arrow |= isinstance(source, str) and not is_path(source)
     for place, number, row in islice(_raw_rows(source, config), config.dataset_samples):
         is_padded = from_arrow or place.endswith(", row")  # Parquet has rows, and other files have lines
         try:
             example, unused = to_example(config.map_row(row) if config.map_row else row, config, sees_images, is_padded)
             example.images = [image_path(image, root) for image in example.images]
-            text = json.dumps(vars(example), ensure_ascii=False, default=str)
+            text = encoder.encode(vars(example))
             serialized = text.encode()
         except Refused as error:
             raise Refused(f"In {place} {number}, {error}") from None

@@ -39,6 +39,8 @@ def _written_call(call: dict[str, Any], as_json: bool) -> dict[str, Any]:
 
 def in_form(message: Message, form: Conventions) -> Message:
     """A message as a template with these conventions wants it."""
+    if len(message) == 2 and not form.content_parts:
+        return message
     written, parts = dict(message), [{"type": "text", "text": message["content"]}]
     reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
     if calls:
@@ -180,8 +182,15 @@ class ChatTemplate(Renderer):
         if not self.writes_reasoning:  # Some write it only before a call
             reasoned = self.probe([_USER, _CALLING | {"reasoning_content": _THINK}], _TOOLS)
         self.thought = _thought_tags(reasoned, prompt, source)
-        self.writes_results = _RESULT in tools[0]
-        self.needs_ids = _ID in tools[0] and tools[0].replace(_ID, "") == self._without_ids()
+        self.knows_reasoning, self.writes_results, self.writes_ids = (
+            _THINK in reasoned,
+            _RESULT in tools[0],
+            _ID in tools[0],
+        )
+        self.writes_parallel_calls = (
+            self.probe([_USER, _CALLING | {"tool_calls": [_CALL] * 2}], _TOOLS).count(_VALUE) > 1
+        )
+        self.needs_ids = self.writes_ids and tools[0].replace(_ID, "") == self._without_ids()
 
         known = {tokenizer.eos_token, *chat_options(tokenizer).get("stops", [])}
         written, added = "".join([*plain, *tools, reasoned, prompt]), tokenizer.get_added_vocab()

@@ -6,6 +6,7 @@
 __all__ = ['IMAGE', 'Message', 'ROLES', 'as_text', 'as_plain', 'decoded', 'without_nulls', 'is_turn', 'TurnReader']
 
 # %% ../../nbs/data/01_turns.ipynb #07430953
+import ast
 import json
 from collections import defaultdict
 from contextlib import suppress
@@ -36,8 +37,9 @@ def decoded(value: Any, what: str) -> Any:
     if isinstance(value, list | dict):
         return value
     try:
-        value = json.loads(as_text(value).strip() or "[]")
-    except ValueError:
+        text = as_text(value).strip() or "[]"
+        value = ast.literal_eval(text) if text.startswith(("[{'", "{'")) else json.loads(text)  # As pandas writes a CSV
+    except (ValueError, SyntaxError, TypeError, MemoryError):
         raise Refused(f"{what} is not valid JSON. Repair or remove that row.") from None
     with suppress(ValueError):
         return json.loads(value) if isinstance(value, str) else value
@@ -67,7 +69,9 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
 def _tool_call(call: Any) -> dict[str, Any]:
     outer = _fields(decoded(call, "a tool call"))
     function = _fields(outer.get("function") or outer)
-    written = _take(function, "arguments", "args", "parameters", "input")
+    written = _take(function, "arguments", "args", "parameters", "params", "input")
+    if written is None and (others := {key for key in function if function[key]} - {"name", "id", "type", "index"}):
+        raise Refused(f"a tool call has no arguments, but has {min(others)}. Put them under `arguments`.")
     arguments = decoded(written, "a tool call's arguments") or {}
     found = {"id": outer["id"]} if outer.get("id") else {}
     if isinstance(written, str) and written.startswith("{") and written != as_text(arguments):
@@ -93,13 +97,21 @@ _PART_KINDS = {
 def _part_kind(part: dict[str, Any]) -> str:
     if part.get("type"):
         return str(part["type"])
-    named = [key for key in ("functioncall", "functionresponse", "inlinedata", "filedata") if part.get(key)]
+    named = [key for key, value in part.items() if value and key not in ("text", "thought", "thoughtsignature")]
+    named = [] if part.get("text") else named
     return named[0] if named else "thought" if part.get("thought") else "text"  # Gemini's parts have no type
 
 # %% ../../nbs/data/01_turns.ipynb #5ebb2c55
+def _is_text_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    has_text = isinstance(part.get("text", part.get("value")), str)
+    return has_text and (part.get("type") in ("text", "summary_text", "reasoning_text") or part.keys() == {"text"})
+
+
 def _flat_text(value: Any) -> str:
     """The text of a value that may itself be a list of text parts."""
-    if isinstance(value, list) and value and all(isinstance(p, dict) and p.get("type") == "text" for p in value):
+    if isinstance(value, list) and value and all(map(_is_text_part, value)):
         return "".join(as_text(_take(_fields(part), "text", "value")) for part in value)
     return as_text(value)
 
@@ -117,11 +129,14 @@ def _sorted_parts(parts: list, images: list | None) -> dict[str, list]:
     for part in (_fields({"text": part} if isinstance(part, str) else part) for part in parts):
         kind = _PART_KINDS.get(_part_kind(part))
         if kind in ("text", "reasoning"):
-            found[kind].append(_flat_text(_take(part, "text", "value", "content", "thinking", "reasoning", "refusal")))
+            found[kind].append(
+                _flat_text(_take(part, "text", "value", "content", "thinking", "reasoning", "summary", "refusal"))
+            )
         elif kind == "call":
             found[kind] += _tool_calls(_take(part, "functioncall", "toolcall", "value") or part)
         elif kind == "result":
             found[kind].append(_tool_result(part))
+            found["unused"] += ["is_error"] * bool(part.get("iserror"))
         elif kind == "image" and images is not None:
             images += [image for image in [_take(part, "image", "imageurl", "path", "url", "value")] if image]
             found["text"].append(IMAGE + "\n")
@@ -151,8 +166,11 @@ _CALL_KEYS, _REASONING_KEYS = ("toolcalls", "functioncall"), ("reasoningcontent"
 
 def is_turn(value: Any) -> bool:
     """Whether a value is a mapping with a speaker and something said."""
-    keys = _fields(value).keys() if isinstance(value, dict) else set()
-    return not keys.isdisjoint(_SPEAKER_KEYS) and not keys.isdisjoint(_TEXT_KEYS + _CALL_KEYS)
+    if not isinstance(value, dict):
+        return False
+    fields = _fields(value)
+    has_role = "role" in fields or column_key(_take(fields, *_SPEAKER_KEYS)) in ROLES
+    return has_role and not fields.keys().isdisjoint(_TEXT_KEYS + _CALL_KEYS)
 
 # %% ../../nbs/data/01_turns.ipynb #4b907e55
 def _content(fields: dict[str, Any], speaker: str, images: list | None) -> dict[str, list]:
@@ -160,12 +178,16 @@ def _content(fields: dict[str, Any], speaker: str, images: list | None) -> dict[
     has_parts, content = bool(fields.get("parts")), _take(fields, *_TEXT_KEYS)
     if speaker == "function_call":
         return defaultdict(list, call=_tool_calls(content))
-    if isinstance(content, list):
-        kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-        # A tool's result may be any JSON, with a "type" of its own
-        if has_parts or all(kind in _PART_KINDS if ROLES[speaker] == "tool" else kind for kind in kinds):
-            return _sorted_parts(content, images)
-    return defaultdict(list, text=[as_text(content)])
+    content = [content] if _is_text_part(content) and "type" in content else content
+    # A tool's result may be any JSON, with a "type" of its own
+    is_typed = isinstance(content, list) and all(isinstance(part, dict) and part.get("type") for part in content)
+    if (
+        has_parts
+        or is_typed
+        and (ROLES[speaker] != "tool" or any(p["type"] in ("tool_result", "image") for p in content))
+    ):
+        return _sorted_parts(content, images)
+    return defaultdict(list, text=[_flat_text(content)])
 
 # %% ../../nbs/data/01_turns.ipynb #85a1f18c
 @dataclass
@@ -192,6 +214,6 @@ class TurnReader:
             message |= {} if is_trained else {"train": False}
         elif parts["call"] or parts["reasoning"]:
             raise Refused(f"a {speaker} turn holds reasoning or a tool call. Give those to the assistant.")
-        self.unused += [f"{key} (in a turn)" for key, value in fields.items() if value]
+        self.unused += [f"{key} (in a turn)" for key in (*filter(fields.get, fields), *parts["unused"])]
         message |= {key: value for key, value in more.items() if value}
         return parts["result"] + [message] * bool(message["content"] or not parts["result"])
