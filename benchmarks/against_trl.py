@@ -22,7 +22,7 @@ from fsdpqlora.testing import flags, scratch, use_scratch_home
 
 BATCH, LORA_RANK = 8, 16
 LEAN = {"gradient_checkpointing": False}
-TUNINGS = {  # name: (processes, rows in a pass, options)
+TUNINGS = {  # name: (processes, rows in a micro-batch, options)
     "rows paired by length": (1, 2, LEAN),
     "packed": (1, BATCH, LEAN | {"padding_free": True, "max_length": None}),
     "2 processes, a row a pass": (2, 1, LEAN),
@@ -44,7 +44,7 @@ def peer(plan, processes, pass_rows, options, metered=False):
     """The same for the peer, on the steps that `plan` would take."""
     corpus, schedule, output = plan.job.corpus, plan.job.schedule(plan.settings.world_size), scratch()
     steps = [sorted(schedule.rows(step), key=corpus.lengths.__getitem__) for step in range(1, schedule.steps + 1)]
-    if processes > 1:  # It deals out a pass at a time, so this order gives each process a like share of a step
+    if processes > 1:  # It deals out a micro-batch at a time, so this order gives each process a like share of a step
         order = [*range(0, len(steps[0]), 2), *range(1, len(steps[0]), 2)] if pass_rows > 1 else range(len(steps[0]))
         steps = [[rows[index] for index in order] for rows in steps]
     rows = [corpus[row] for rows in steps for row in rows]

@@ -14,18 +14,17 @@ import torch
 from common import print_machine, print_row
 from torch._inductor.scheduler import Scheduler
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fsdpqlora
+from fsdpqlora.compat import TorchDispatchMode, tree_leaves
+from fsdpqlora.config.settings import FAST_PATHS, Settings
 from fsdpqlora.kernels import attention, matmul
 from fsdpqlora.model.adapters import trained_parameters
-from fsdpqlora.model.attention import RowBounds, choose_attention
+from fsdpqlora.model.attention import ExampleBounds, choose_attention
 from fsdpqlora.parallel.assembly import mapped_model
 from fsdpqlora.parallel.policy import apply_policy
-from fsdpqlora.settings import FAST_PATHS, Settings
 from fsdpqlora.testing import CountingLink, empty_70b, llama_2_70b, use_scratch_home
-from fsdpqlora.training.loop import Learner, train_step
+from fsdpqlora.training.loop import Trainer, train_loop
 from fsdpqlora.training.state import new_state
 
 EXAMPLES, LENGTH = 8, 2048
@@ -75,7 +74,7 @@ class Counting(TorchDispatchMode):
 
 
 def built(plan, blocks, settings):
-    model = mapped_model(empty_70b(blocks), plan.job.base.recipe, settings)
+    model = mapped_model(empty_70b(blocks), plan.job.base.spec, settings)
     choose_attention(model, packed=True)
     apply_policy(model, lambda name, like: torch.empty(like.shape), settings, notify=sys.exit)
     return model
@@ -87,19 +86,19 @@ def count_step(plan, blocks, **changes):
     weights, activations = CountingLink(torch.device("meta")), CountingLink(torch.device("meta"))
     with (
         patch("fsdpqlora.parallel.policy.link_to", return_value=weights),
-        patch("fsdpqlora.parallel.passes.link_to", return_value=activations),
+        patch("fsdpqlora.parallel.blocks.link_to", return_value=activations),
         patch("fsdpqlora.parallel.policy.follow_blocks"),  # There are no pages to read ahead
         patch("fsdpqlora.training.loss.logit_transform", return_value=lambda logits: logits),
         patch("torch.autocast", lambda *args, **kwargs: nullcontext()),  # Meta has none, and all is in bf16 already
         patch("torch.is_autocast_enabled", return_value=False),
     ):
         model = built(plan, blocks, settings)
-        learner, state = Learner(model, plan.job.config, settings), new_state(trained_parameters(model))
+        trainer, state = Trainer(model, plan.job.config, settings), new_state(trained_parameters(model))
         state.optimizer.step = lambda: None  # One fused kernel with no sync, which meta lacks
         for _ in range(2):
             weights.n_bytes = 0
             with Counting() as counting:
-                train_step(learner, state, plan.job.corpus, plan.job.schedule(1))
+                train_loop(trainer, state, plan.job.corpus, replace(plan.job.schedule(1), steps=state.step + 1))
     return counting.counts + Counter({"weight bytes": weights.n_bytes})
 
 
@@ -117,14 +116,14 @@ def compiled_bytes(plan):
 
     block = built(plan, 1, Settings(precision="bf16", recomputed_blocks=1, compile=True)).model.layers[0]
     hidden, rotation = (torch.zeros(1, TOKENS, width, dtype=torch.bfloat16) for width in (8192, 128))
-    bounds = RowBounds([LENGTH] * EXAMPLES, hidden.device)
+    bounds = ExampleBounds([LENGTH] * EXAMPLES, hidden.device)
     with (
         patch.object(Scheduler, "codegen", count),
         patch.object(matmul, "weight_rows", side_effect=Counted),
         suppress(Counted),
         torch.autocast("cpu", torch.bfloat16, cache_enabled=False),
     ):
-        block(hidden, position_embeddings=(rotation, rotation.clone()), row_bounds=bounds)
+        block(hidden, position_embeddings=(rotation, rotation.clone()), example_bounds=bounds)
     return sum(found)
 
 

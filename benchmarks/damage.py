@@ -15,14 +15,14 @@ import torch
 from common import print_machine, print_row
 
 import fsdpqlora
+from fsdpqlora.commands.supervised import build_ahead, open_source
+from fsdpqlora.config.settings import Settings
 from fsdpqlora.data.masks import ChatFormat
 from fsdpqlora.data.tokenizer import load_tokenizer
 from fsdpqlora.errors import Explained
 from fsdpqlora.folder import file_digest
+from fsdpqlora.inference.generate import load_for_generation
 from fsdpqlora.machine import home
-from fsdpqlora.results.generate import load_for_generation
-from fsdpqlora.runs.errands import build_ahead, open_source
-from fsdpqlora.settings import Settings
 from fsdpqlora.testing import scratch, stand_in_hub, sums, tiny_model, unsupervised, use_scratch_home, write_jsonl
 
 

@@ -1,4 +1,4 @@
-"""A step beside its bare matrix products.
+"""A step beside its bare matmuls.
 
     python benchmarks/floor.py [SHAPE LAYERS TOKENS PRECISION [FLAG ...]]   # 1b 22 512 auto
 
@@ -16,14 +16,15 @@ import torch
 from common import deep_store, peak_held_gib, print_machine, print_row
 
 from fsdpqlora import Run
-from fsdpqlora.model.skeleton import block_linears, skeleton
+from fsdpqlora.model.families import block_linears
+from fsdpqlora.model.skeleton import skeleton
 from fsdpqlora.ranks import compute_dtype
 from fsdpqlora.testing import flags, scratch, use_scratch_home
 
 LORA_RANK = 16
 
 
-def product_seconds(rows, inner, columns, **like):
+def matmul_seconds(rows, inner, columns, **like):
     """The time of `[rows, inner] @ [inner, columns]`, in whichever layout is faster."""
     left, right, best = torch.randn(rows, inner, **like), torch.randn(inner, columns, **like), []
     output = left @ right
@@ -44,12 +45,10 @@ def floor_seconds(model, tokens, **like):
         products = [(tokens, n_in, n_out), (tokens, n_out, n_in)]
         for width in (n_in, n_out):
             products += [(tokens, width, LORA_RANK), (tokens, LORA_RANK, width), (LORA_RANK, tokens, width)]
-        total += shapes.count((n_out, n_in)) * sum(product_seconds(*sizes, **like) for sizes in products)
+        total += shapes.count((n_out, n_in)) * sum(matmul_seconds(*sizes, **like) for sizes in products)
     vocabulary, hidden = model.get_output_embeddings().weight.shape
     return (
-        total
-        + product_seconds(tokens, hidden, vocabulary, **like)
-        + product_seconds(tokens, vocabulary, hidden, **like)
+        total + matmul_seconds(tokens, hidden, vocabulary, **like) + matmul_seconds(tokens, vocabulary, hidden, **like)
     )
 
 

@@ -18,15 +18,15 @@ from common import print_machine, print_row
 
 import fsdpqlora
 from fsdpqlora import cli
+from fsdpqlora.commands.resuming import _resumed_config
 from fsdpqlora.config import Config, make_config
+from fsdpqlora.config.settings import Sampling
 from fsdpqlora.data.sources import read_examples
 from fsdpqlora.errors import Refused
 from fsdpqlora.folder import RunFolder
-from fsdpqlora.runs.dashboard import History, status_line
-from fsdpqlora.runs.resuming import _resumed_config
-from fsdpqlora.runs.views import outcome
-from fsdpqlora.settings import Sampling
 from fsdpqlora.testing import scratch, sums, tiny_model, unsupervised, use_scratch_home
+from fsdpqlora.ui.dashboard import History, status_line
+from fsdpqlora.ui.views import outcome
 from fsdpqlora.weights.shards import map_file
 
 DEEP = "[" * 5000 + "]" * 5000

@@ -29,11 +29,13 @@ from tuned_path import compare_paths
 
 import fsdpqlora
 from fsdpqlora import testing
+from fsdpqlora.commands.checking import self_checked
+from fsdpqlora.commands.doctor import doctor
 from fsdpqlora.config import Config
+from fsdpqlora.config.settings import FAST_PATHS, Settings
 from fsdpqlora.data.batching import collate
 from fsdpqlora.data.masks import ChatFormat
 from fsdpqlora.data.tokenizer import load_tokenizer
-from fsdpqlora.doctor import doctor
 from fsdpqlora.errors import GIB
 from fsdpqlora.machine import CUDA_CONTEXT
 from fsdpqlora.model.adapters import fresh_values, trained_parameters
@@ -41,11 +43,9 @@ from fsdpqlora.parallel.assembly import assemble
 from fsdpqlora.planning.job import find_resources
 from fsdpqlora.planning.plan import rates_text
 from fsdpqlora.ranks import compute_dtype, local
-from fsdpqlora.runs.checking import self_checked
-from fsdpqlora.settings import FAST_PATHS, Settings
 from fsdpqlora.testing import flags
 from fsdpqlora.training.checkpoints import load_checkpoint, save_checkpoint
-from fsdpqlora.training.loop import Learner, train_step
+from fsdpqlora.training.loop import Trainer, train_loop
 from fsdpqlora.training.loss import summed_loss
 from fsdpqlora.training.state import new_state
 
@@ -200,11 +200,11 @@ def two_card_70b():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    model = assemble(plan.job.base.store(), plan.job.base.recipe, fresh_values(0), plan.settings)
-    state, learner = new_state(trained_parameters(model)), Learner(model, Config("70b"), plan.settings)
+    model = assemble(plan.job.base.store(), plan.job.base.spec, fresh_values(0), plan.settings)
+    state, trainer = new_state(trained_parameters(model)), Trainer(model, Config("70b"), plan.settings)
     for _ in range(2):
         started = time.monotonic()
-        learner.run(plan.job.corpus, [0, 1, 2, 3], loss_scale=1)
+        trainer.run(plan.job.corpus, [0, 1, 2, 3], loss_scale=1)
         state.optimizer.step()
         state.optimizer.zero_grad()
         torch.cuda.synchronize()
@@ -295,13 +295,13 @@ def host_syncs():
     """A streamed step with offloaded activations waits for the card once, by torch's own detector."""
     plan = fsdpqlora.plan(deep_store("1b", 6, device=DEVICE), "dummy", world_size=1, gpu_blocks=0, batch_size=4)
     settings = replace(plan.settings, recomputed_blocks=6, offload_activations=True, compile=False)
-    model = assemble(plan.job.base.store(), plan.job.base.recipe, fresh_values(0), settings)
-    learner, state = Learner(model, plan.job.config, settings), new_state(trained_parameters(model))
+    model = assemble(plan.job.base.store(), plan.job.base.spec, fresh_values(0), settings)
+    trainer, state = Trainer(model, plan.job.config, settings), new_state(trained_parameters(model))
     for mode in ("default", "default", "warn"):
         torch.cuda.set_sync_debug_mode(mode)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            train_step(learner, state, plan.job.corpus, plan.job.schedule(1))
+            train_loop(trainer, state, plan.job.corpus, replace(plan.job.schedule(1), steps=state.step + 1))
     places = [f"{warning.filename}:{warning.lineno}" for warning in caught if "synchronizing" in str(warning.message)]
     print_row(*places)
     assert len(places) == 1

@@ -7,10 +7,10 @@ from common import print_machine, print_row
 from transformers import AutoModelForCausalLM
 
 from fsdpqlora.config import Config
+from fsdpqlora.config.settings import Settings
+from fsdpqlora.export.merge import write_merged
+from fsdpqlora.inference.tuned import open_tuned
 from fsdpqlora.planning.job import with_data
-from fsdpqlora.results.merge import write_merged
-from fsdpqlora.results.tuned import open_tuned
-from fsdpqlora.settings import Settings
 from fsdpqlora.testing import scratch
 
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from common import deep_store, print_machine, print_row
 
+from fsdpqlora.config.settings import Settings
 from fsdpqlora.data.batching import collate
 from fsdpqlora.model.adapters import fresh_values
 from fsdpqlora.parallel.assembly import assemble
-from fsdpqlora.settings import Settings
 from fsdpqlora.testing import SimulatedLink, tiny_recipe, use_scratch_home
 from fsdpqlora.training.loss import summed_loss
 from fsdpqlora.weights.store import Store

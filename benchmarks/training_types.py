@@ -10,9 +10,9 @@ import torch
 from common import print_machine, print_row
 
 import fsdpqlora
-from fsdpqlora.results.generate import load_for_generation
-from fsdpqlora.results.tuned import open_tuned
-from fsdpqlora.settings import Settings
+from fsdpqlora.config.settings import Settings
+from fsdpqlora.inference.generate import load_for_generation
+from fsdpqlora.inference.tuned import open_tuned
 from fsdpqlora.testing import scratch, stock_result, sums, unsupervised, use_scratch_home
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -33,7 +33,7 @@ if __name__ == "__main__":
             )
             run.resume(max_steps=4)
         tuned, ids = open_tuned(run.path), torch.arange(500, 520)[None]
-        models = load_for_generation(tuned, Settings(), []), stock_result(MODEL, run.path, tuned.base.recipe.format)
+        models = load_for_generation(tuned, Settings(), []), stock_result(MODEL, run.path, tuned.base.spec.format)
         with torch.no_grad():
             error = (models[0](ids).logits - models[1](ids).logits).abs().max()
         before, after = run.metrics[0]["eval_loss_before"], run.metrics[-1]["eval_loss"]

@@ -13,10 +13,10 @@ import torch
 from common import print_machine, print_row
 
 import fsdpqlora
+from fsdpqlora.config.settings import Settings
+from fsdpqlora.inference.generate import load_for_generation
+from fsdpqlora.inference.tuned import open_tuned
 from fsdpqlora.machine import home
-from fsdpqlora.results.generate import load_for_generation
-from fsdpqlora.results.tuned import open_tuned
-from fsdpqlora.settings import Settings
 from fsdpqlora.testing import plain_stack, scratch, use_scratch_home
 
 

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Config', 'Refused', 'RunFailed', 'Run', 'plan', 'preview', 'train', 'resume', 'quantize', 'evaluate', 'generate',
-           'merge', 'launch']
+           'merge', 'launch', 'load_model', 'batches', 'fit', 'save_adapter', 'open_checkpoint', 'QuantizedLinear',
+           'apply_policy', 'heartbeat']
 
 # %% ../nbs/10_package.ipynb #cefe96b5
 import sys
@@ -13,17 +14,22 @@ from typing import Any
 
 from fsdpqlora.moved import MovedModules
 
-sys.meta_path.append(MovedModules())
+sys.meta_path.insert(0, MovedModules())  # First, since an upgrade can leave an old folder behind
 
 _HOMES = {
     "Config": "config",
     "Refused": "errors",
     "RunFailed": "errors",
-    "Run": "runs.run",
-    "generate": "runs.serving",
-    "launch": "runs.launch",
-    **dict.fromkeys(["plan", "preview", "train", "resume"], "runs.api"),
-    **dict.fromkeys(["quantize", "evaluate", "merge"], "runs.errands"),
+    "Run": "commands.run",
+    "generate": "commands.generate",
+    "launch": "commands.launch",
+    **dict.fromkeys(["plan", "preview", "train", "resume"], "commands.train"),
+    **dict.fromkeys(["quantize", "evaluate", "merge"], "commands.supervised"),
+    **dict.fromkeys(["load_model", "batches", "fit", "save_adapter"], "commands.pieces"),
+    "open_checkpoint": "weights.shards",
+    "QuantizedLinear": "weights.linear",
+    "apply_policy": "parallel.policy",
+    "heartbeat": "ranks",
 }
 
 
@@ -51,4 +57,12 @@ _all_ = [
     "generate",
     "merge",
     "launch",
+    "load_model",
+    "batches",
+    "fit",
+    "save_adapter",
+    "open_checkpoint",
+    "QuantizedLinear",
+    "apply_policy",
+    "heartbeat",
 ]

@@ -14,11 +14,11 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from .config import Config
+from .config.options import EVALUATE_OPTIONS, GENERATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, RESUMABLE
+from .config.settings import Sampling
+from .config.values import describe_options, parse_value, unknown_option
 from .errors import Refused, RunFailed, disk_errors_explained, printable
-from .options import EVALUATE_OPTIONS, GENERATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, RESUMABLE
-from .runs.processes import import_libraries
-from .settings import Sampling
-from .values import describe_options, parse_value, unknown_option
+from .supervision.processes import import_libraries
 
 # %% ../nbs/13_cli.ipynb #00ff8fd8
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Command:
         """Its options, but for the one that takes a function."""
         return [option for option in self.options if option != "map_row"]
 
-
+# %% ../nbs/13_cli.ipynb #7caf8eb9
 _ALL = list(Config.__dataclass_fields__)
 _EXTRA = {
     "json": "Print one JSON object",
@@ -76,7 +76,7 @@ class _Once(argparse.Action):
             raise Refused(f"{flag} is given twice, as {earlier!r} and {value!r}. Keep one.")
         setattr(namespace, self.dest, value)
 
-
+# %% ../nbs/13_cli.ipynb #7b2eea3d
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the options that were given."""
     parser = _Parser("fsdpqlora", description="Fine-tune language models larger than your GPUs and your RAM.")
@@ -129,7 +129,7 @@ def _about_a_model(name: str, options: dict[str, Any], as_json: bool) -> int:
         return 0 if plan.fits else 2
     return 0
 
-
+# %% ../nbs/13_cli.ipynb #c8f59a34
 def _generate(options: dict[str, Any]) -> None:
     prompts = options.pop("prompt", [])
     try:
@@ -153,7 +153,7 @@ def _evaluate(options: dict[str, Any], as_json: bool) -> None:
     ]
     print(json.dumps(scores) if as_json else "\n".join(lines))
 
-
+# %% ../nbs/13_cli.ipynb #676b132d
 def run_command(name: str, options: dict[str, Any]) -> int:
     """Run a parsed command, and return its exit status."""
     api, as_json = import_module("fsdpqlora"), parse_value("json", options.pop("json", False), bool)
@@ -164,7 +164,7 @@ def run_command(name: str, options: dict[str, Any]) -> int:
         getattr(run, name)()
         print(run.wait() if name == "watch" else run)
     elif name in ("demo", "doctor"):
-        getattr(import_module(f"fsdpqlora.{name}"), name)(**options)
+        getattr(import_module(f"fsdpqlora.commands.{name}"), name)(**options)
     elif name == "generate":
         _generate(options)
     elif name == "evaluate":
@@ -175,7 +175,7 @@ def run_command(name: str, options: dict[str, Any]) -> int:
         print(_api().quantize(options.pop("model"), **options) if name == "quantize" else _api().merge(**options))
     return 0
 
-
+# %% ../nbs/13_cli.ipynb #4bd60bb3
 def main(arguments: list[str] | None = None) -> int:
     """The `fsdpqlora` command."""
     try:

@@ -75,7 +75,7 @@ def has_shape(value: Any, shape: Any) -> bool:
         return isinstance(value, list) and all(has_shape(item, shape[0]) for item in value)
     return isinstance(value, shape)
 
-
+# %% ../nbs/06_folder.ipynb #c8b089d7
 def _checksum(record: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(record).encode())
 
@@ -142,7 +142,7 @@ class Tail:
                         if has_shape(record := json.loads(line, parse_int=_bounded_int), self.shape):
                             yield record
 
-
+# %% ../nbs/06_folder.ipynb #d41d0579
 def append_record(path: Path, record: dict[str, Any]) -> None:
     """Add a line to a JSON-lines file."""
     with path.open("a") as file:
@@ -166,7 +166,7 @@ _TRAINING_SHAPE = {
     "store_folder": str | None,
 }
 
-
+# %% ../nbs/06_folder.ipynb #0143b601
 class RunFolder:
     """The files of one run."""
 
@@ -224,8 +224,8 @@ class RunFolder:
     def read_training(self) -> dict[str, Any]:
         """`run.json`, if it proves that this is a training run of ours."""
         record = self.read()
-        recipe = {"format": str, "whole": [str], "order": [int]}
-        if not has_shape(record, _TRAINING_SHAPE | ({"recipe": recipe} if "recipe" in record else {})):
+        spec = {"format": str, "whole": [str], "order": [int]}
+        if not has_shape(record, _TRAINING_SHAPE | ({"recipe": spec} if "recipe" in record else {})):
             raise Damaged(f"{self.record} is damaged, or was not written by fsdpqlora.")
         return record
 
@@ -263,7 +263,7 @@ class RunFolder:
         """Leave a sentence for whoever watches."""
         append_record(self.notices, {"text": text, "stdout": stdout})
 
-
+# %% ../nbs/06_folder.ipynb #1e785b59
 def try_lock(file: IO[Any], kind: int = fcntl.LOCK_EX) -> bool:
     """Lock `file` if nobody else has."""
     try:

@@ -166,7 +166,7 @@ def _ask_driver(command: list[str]) -> subprocess.CompletedProcess:
             "The GPU driver gave no answer in 3 minutes. Restart the machine, or pass --device cpu."
         ) from None
 
-
+# %% ../nbs/05_machine.ipynb #7cc06649
 def _installed_cards() -> list[list[str]]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
@@ -192,7 +192,7 @@ def _unusable(card: list[str], error: str) -> Refused:
         "Or pass --device cpu to work without it."
     )
 
-
+# %% ../nbs/05_machine.ipynb #9559480a
 def find_gpus(root: Path = Path("/")) -> list[Gpu]:
     """The visible GPUs. Refuses if the machine has one that torch cannot use."""
     if not (installed := _installed_cards()):

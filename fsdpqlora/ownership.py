@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['working_files', 'remove', 'result_files', 'is_weights', 'written_list', 'note_written', 'own_results',
-           'changed_files', 'publishing', 'replaced_run', 'set_aside', 'clear', 'put_back', 'discard_replaced']
+           'changed_files', 'has_result', 'publishing', 'replaced_run', 'set_aside', 'clear', 'put_back',
+           'discard_replaced']
 
 # %% ../nbs/09_ownership.ipynb #7854ee5b
 import re
@@ -63,7 +64,7 @@ def is_weights(path: Path) -> bool:
     """Whether a result's file is one that nobody edits."""
     return bool(re.fullmatch(_WEIGHTS, path.name))
 
-
+# %% ../nbs/09_ownership.ipynb #05a61811
 def written_list(folder: RunFolder) -> dict[str, list[str | None]]:
     """The digests that each file of ours may have. It has two while it is being replaced."""
     with suppress(Damaged):
@@ -83,7 +84,7 @@ def note_written(folder: RunFolder, *paths: Path) -> None:
     new = {str(path.relative_to(folder.path)): [file_digest(path)] for path in paths}
     _write_list(folder, written_list(folder) | new)
 
-
+# %% ../nbs/09_ownership.ipynb #35f56f4d
 def own_results(folder: RunFolder) -> list[Path]:
     """The result's files that are as we wrote them."""
     listed = {folder.path / name: digests for name, digests in written_list(folder).items() if "/" not in name}
@@ -98,6 +99,19 @@ def changed_files(folder: RunFolder, place: str = "") -> list[Path]:
         if name.rpartition("/")[0].split("/")[0] == place
     }
     return [folder.path / name for name, digests in listed.items() if file_digest(folder.path / name) not in digests]
+
+# %% ../nbs/09_ownership.ipynb #5ab7f26c
+def _trains_whole(folder: RunFolder) -> bool:
+    return not (folder.record.exists() and folder.read().get("adapter"))
+
+
+def has_result(folder: RunFolder) -> bool:
+    """Whether a run has written its adapter or model."""
+    return (
+        (folder.path / "adapter_model.safetensors").exists()
+        or (folder.path / "config.json").exists()
+        and _trains_whole(folder)
+    )
 
 # %% ../nbs/09_ownership.ipynb #936ab724
 def _make_way(path: Path, folder: RunFolder) -> bool:
@@ -155,7 +169,7 @@ def clear(folder: RunFolder) -> None:
     for path in own_results(folder) + working_files(folder):
         remove(path)
 
-
+# %% ../nbs/09_ownership.ipynb #87ffeb16
 def put_back(folder: RunFolder, ending: dict[str, Any] | None = None) -> None:
     """Bring back the run that was set aside, if there is one. `ending` is how the new run ended."""
     if not (earlier := RunFolder(replaced_run(folder))).record.exists():

@@ -42,6 +42,7 @@ website:
         contents:
           - section: Top level
             contents: /[0-9]*.ipynb
+          - auto: config
           - auto: kernels
           - auto: weights
           - auto: data
@@ -49,5 +50,8 @@ website:
           - auto: parallel
           - auto: training
           - auto: planning
-          - auto: results
-          - auto: runs
+          - auto: inference
+          - auto: export
+          - auto: ui
+          - auto: supervision
+          - auto: commands

@@ -47,18 +47,18 @@ def make_schedule(n_rows: int, rows_per_step: int, config: Config) -> Schedule:
 
 # %% ../../nbs/data/11_batching.ipynb #d16687e6
 def pass_tokens(lengths: Sequence[int], packed: bool) -> int:
-    """The tokens in a pass of these rows, padding included."""
+    """The tokens in a micro-batch of these rows, padding included."""
     return sum(lengths) if packed else max(lengths, default=0) * len(lengths)
 
 
 def deal(
     lengths: Sequence[int],
     world_size: int,
-    limit: int,  # Most tokens in a pass; a longer row gets a pass to itself
+    limit: int,  # Most tokens in a micro-batch; a longer row gets a micro-batch to itself
     least_passes: int = 1,
     packed: bool = True,
 ) -> list[list[list[int]]]:
-    """For each rank, its passes, as positions in `lengths`. A pass can be empty."""
+    """For each rank, its micro-batches, as positions in `lengths`. A micro-batch can be empty."""
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     n_passes = min(max(least_passes, -(-sum(lengths) // (world_size * limit))), -(-len(lengths) // world_size))
     while True:
@@ -66,7 +66,9 @@ def deal(
         for index in longest_first:
             load, number, rows = heap[0]
             heapq.heapreplace(heap, (load + lengths[index], number, [*rows, index]))
-        passes = [rows for _, _, rows in sorted(heap, reverse=True)]  # Passes that run together are alike in size
+        passes = [
+            rows for _, _, rows in sorted(heap, reverse=True)
+        ]  # Micro-batches that run together are alike in size
         if all(len(rows) == 1 or pass_tokens([lengths[i] for i in rows], packed) <= limit for rows in passes):
             return [passes[rank::world_size] for rank in range(world_size)]
         n_passes += 1
@@ -74,7 +76,7 @@ def deal(
 # %% ../../nbs/data/11_batching.ipynb #f34b0b10
 @dataclass
 class Batch:
-    """One pass."""
+    """One micro-batch."""
 
     ids: Tensor  # [1, tokens] if packed, else [rows, longest]
     positions: Tensor
@@ -84,6 +86,7 @@ class Batch:
     weight: float  # 0 for a filler
     pixels: Tensor | None = None  # The rows' pictures, in order
     host_ids: Tensor | None = None  # `ids` again, for an embedding that stays on the host
+    label_counts: list[int] | None = None  # How many of the labels are each example's
 
 
 def collate(rows: Sequence[Row], packed: bool = True, device: str = "cpu", pixels: Tensor | None = None) -> Batch:
@@ -104,4 +107,5 @@ def collate(rows: Sequence[Row], packed: bool = True, device: str = "cpu", pixel
     on_host = [torch.from_numpy(array).long() for array in arrays]
     ids, positions, predicting, labels = (to_device(tensor, device) for tensor in on_host)
     pixels = None if pixels is None else to_device(pixels, device)
-    return Batch(ids, positions, lengths, predicting, labels, weight, pixels, on_host[0])
+    counts = [int(mask.sum()) for _, mask in rows]
+    return Batch(ids, positions, lengths, predicting, labels, weight, pixels, on_host[0], counts)

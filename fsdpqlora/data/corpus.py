@@ -128,7 +128,7 @@ class _Tally:
             self.shared = {key: value for key, value in known.items() if value and value == own[key]}
             self.conversations += 1
 
-
+# %% ../../nbs/data/09_corpus.ipynb #efe5fb29
 _NOTHING = "dropped: nothing to learn (no reply, or an empty one)"
 
 
@@ -236,7 +236,7 @@ def length_keeping(lengths: dict[int, int], share: float) -> int:
     counts = np.cumsum([lengths[length] for length in ordered])
     return ordered[int(np.searchsorted(counts, share * counts[-1]))]
 
-
+# %% ../../nbs/data/09_corpus.ipynb #b66e9642
 def _write(folder: Path, rows: Iterable[Placed], tally: _Tally, config: Config, added: dict) -> None:
     content = xxhash.xxh3_128()
     with ExitStack() as stack:
@@ -271,7 +271,7 @@ def _write(folder: Path, rows: Iterable[Placed], tally: _Tally, config: Config, 
     extras["files"] = {name: file_digest(folder / name) for name in _FILES}
     write_record(folder / "audit.json", counts | lists | extras)
 
-
+# %% ../../nbs/data/09_corpus.ipynb #82f71e7d
 def damaged_file(path: Path) -> Path | None:
     """The first file of a corpus that is missing or wrong. One from before digests is only checked for its sizes."""
     try:
@@ -285,7 +285,7 @@ def damaged_file(path: Path) -> Path | None:
     sound["rows"] = sizes["rows"] > 0 and sizes["rows"] % 32 == 0
     return next((path / name for name in sound if not sound[name]), None)
 
-
+# %% ../../nbs/data/09_corpus.ipynb #ad8ade9c
 def build_corpus(
     source: Any,
     config: Config,
@@ -337,7 +337,7 @@ def build_corpus(
         )
     return corpus
 
-
+# %% ../../nbs/data/09_corpus.ipynb #e8a42873
 def build_corpora(
     config: Config, tokenizer: Any, vocabulary: int, vision: Vision | None = None, day: date | None = None
 ) -> tuple[Corpus, Corpus | None]:

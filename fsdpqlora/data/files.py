@@ -59,7 +59,7 @@ def _opens_rows(text: str, at: int) -> bool:
     is_in_table = any(re.fullmatch("(conversation|message|parent|thread|chat|session)_?id", key) for key in keys)
     return not speaks or is_in_table or bool(keys & {"output", "response", "completion", "answer", "messages"})
 
-
+# %% ../../nbs/data/00_files.ipynb #645255f0
 def json_rows(file: IO[str], name: str) -> Numbered:
     """Each top-level value of a JSON or JSONL file, or of the array that it holds."""
     decoder, text, at, line, ended = json.JSONDecoder(), "", 0, 1, False
@@ -98,7 +98,7 @@ def column_key(name: Any) -> str:
     """A column's name, whatever its letter case and spacing."""
     return _column_key(str(name))
 
-
+# %% ../../nbs/data/00_files.ipynb #9a49994c
 def _find_header(lines: list[str], known: set[str], usual: str) -> tuple[int, str]:
     def score(index: int, separator: str) -> tuple[int, int]:
         cells = [column_key(cell) for cell in next(csv.reader([lines[index]], delimiter=separator), [])]
@@ -107,7 +107,7 @@ def _find_header(lines: list[str], known: set[str], usual: str) -> tuple[int, st
     candidates = [(index, separator) for index in range(len(lines)) for separator in (usual, *",;\t|")]
     return max(candidates, key=lambda found: (*score(*found), lines[found[0]].count(found[1])))
 
-
+# %% ../../nbs/data/00_files.ipynb #1dfe5bf2
 def table_rows(file: IO[str], name: str, known: set[str], usual: str = ",") -> Numbered:
     """Each row of a delimited file, as text by column."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))

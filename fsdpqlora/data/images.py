@@ -93,7 +93,7 @@ class Vision:
                 ) from None
         return _processor(self)(pictures, return_tensors="pt").pixel_values if pictures else None
 
-
+# %% ../../nbs/data/03_images.ipynb #0ce3e3ba
 @cache
 def _processor(vision: Vision) -> Any:
     from transformers import AutoImageProcessor, CLIPImageProcessorPil

@@ -98,7 +98,7 @@ def with_ids(example: Example, renew: bool = False) -> Example:
         messages.append(turn)
     return replace(example, messages=messages)
 
-# %% ../../nbs/data/07_repairs.ipynb #a81b8301
+# %% ../../nbs/data/07_repairs.ipynb #979af9a8
 def in_call_order(example: Example) -> Example:
     """The example with each run of results in the order of its calls."""
     messages: list[Message] = []

@@ -79,7 +79,7 @@ def is_path(source: Any) -> bool:
     path = Path(source).expanduser()
     return path.exists() or suffix_of(path) in (*SUFFIXES, ".xlsx") or source[:1] in "./~" or glob.has_magic(source)
 
-
+# %% ../../nbs/data/04_sources.ipynb #3360638d
 def _rows_in_memory(source: Any, split: str) -> Iterable[dict]:
     if hasattr(source, "itertuples"):
         cells = source.astype(object).where(source.notna(), None).itertuples(index=False)

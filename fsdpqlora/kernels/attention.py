@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import flash_kernels
+
 aten = torch.ops.aten
 
 # %% ../../nbs/kernels/02_attention.ipynb #78ffe5bf
@@ -72,10 +74,10 @@ def flash_attention(
     """Causal attention within each example, and its log-sum-exp as [heads, tokens]."""
     if not q.is_cpu:
         bounds, options = _cuda_arguments(offsets, host_offsets, scale, window)
-        output, logsumexp, *_ = aten._flash_attention_forward(q, k, v, *bounds, False, **options)
+        output, logsumexp, *_ = flash_kernels.cuda(q, k, v, *bounds, False, **options)
         return output.contiguous(), logsumexp.contiguous()
     results = [
-        aten._scaled_dot_product_flash_attention_for_cpu(*_heads_first(tokens, q, k, v), scale=scale, **masking)
+        flash_kernels.cpu(*_heads_first(tokens, q, k, v), scale=scale, **masking)
         for tokens, masking in _cpu_examples(host_offsets, window, q)
     ]
     outputs, sums = zip(*results, strict=True)
@@ -105,10 +107,10 @@ def flash_attention_backward(
     if not q.is_cpu:
         bounds, options = _cuda_arguments(offsets, host_offsets, scale, window)
         no_dropout = q.new_zeros(2, dtype=torch.uint64), q.new_empty(0)  # In place of a random generator's state
-        gradients = aten._flash_attention_backward(*tensors, logsumexp, *bounds, *no_dropout, **options)
+        gradients = flash_kernels.cuda_backward(*tensors, logsumexp, *bounds, *no_dropout, **options)
         return tuple(gradient.contiguous() for gradient in gradients)
     results = [
-        aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        flash_kernels.cpu_backward(
             *_heads_first(tokens, *tensors), logsumexp[None, :, tokens], 0.0, scale=scale, **masking
         )
         for tokens, masking in _cpu_examples(host_offsets, window, q)

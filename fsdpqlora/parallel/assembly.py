@@ -14,22 +14,23 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..config.settings import Settings
 from ..model.adapters import AdapterConfig, Values, adapt, targeted
-from ..model.attention import can_pack, choose_attention
+from ..model.attention import choose_attention
 from ..model.experts import QuantizedExperts
+from ..model.families import block_experts, block_linears, can_pack, family_of, find_blocks, sees_images
 from ..model.lora import trained_later
-from ..model.recipe import Recipe
-from ..model.skeleton import block_experts, block_linears, find_blocks, module_name, sees_images, table_names
+from ..model.skeleton import module_name, table_names
+from ..model.spec import ModelSpec
 from ..model.tensors import ModelTensors, stored_tensors
 from ..model.vocabulary import Embedding, Head, TokenRows
 from .policy import apply_policy, make_mesh
 from ..ranks import compute_dtype, from_all_ranks
-from ..settings import Settings
 from ..weights.store import Store
 
 # %% ../../nbs/parallel/08_assembly.ipynb #99aa7446
 def _map_blocks(model: PreTrainedModel, tensors: ModelTensors, frozen: set[str], shards: int) -> None:
-    adapter = tensors.recipe.adapter or {}
+    adapter = tensors.spec.adapter or {}
     adapted = targeted(model, adapter) if adapter else {}
     for name in block_linears(model):
         if f"{name}.weight" in frozen:
@@ -40,7 +41,7 @@ def _map_blocks(model: PreTrainedModel, tensors: ModelTensors, frozen: set[str],
             layers = (tensors.linear(f"{name}.{part}", shards=shards) for part in ("gate_up_proj", "down_proj"))
             model.set_submodule(name, QuantizedExperts(experts, *layers))
 
-
+# %% ../../nbs/parallel/08_assembly.ipynb #dee4a64f
 def token_rows_by_table(tables: list[str], adapter: AdapterConfig) -> dict[str, list[int]]:
     """The tokens whose rows `adapter` trains, in each table."""
     tokens = adapter.get("trainable_token_indices") or {}
@@ -68,7 +69,7 @@ def _map_tables(
     head = Head(tables[1] if tables[1:] else embedding, original.bias)
     model.set_submodule(module_name(model, original), head)
     model.set_submodule(names[0], embedding)
-    for name, tokens in token_rows_by_table(names, tensors.recipe.adapter or {}).items():
+    for name, tokens in token_rows_by_table(names, tensors.spec.adapter or {}).items():
         model.get_submodule(name).token_adapter = TokenRows(tokens, tensors.initial(f"{name}.weight"))
     if head.tied_to:
         head.token_adapter = embedding.token_adapter
@@ -76,16 +77,16 @@ def _map_tables(
 # %% ../../nbs/parallel/08_assembly.ipynb #15ed8093
 def _always_use_projector(model: PreTrainedModel) -> None:
     def touch(module: nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
-        parameters = model.model.multi_modal_projector.parameters()
+        parameters = getattr(model.base_model, family_of(model.config).projector).parameters()
         return embedded + 0 * torch.stack([parameter.flatten()[0] for parameter in parameters]).sum().to(embedded.dtype)
 
     model.get_input_embeddings().register_forward_hook(touch)
 
 
-def mapped_model(store: Store, recipe: Recipe, settings: Settings, trained: Values | None = None) -> PreTrainedModel:
+def mapped_model(store: Store, spec: ModelSpec, settings: Settings, trained: Values | None = None) -> PreTrainedModel:
     """The model with its frozen weights mapped. With `trained`, the weights that were trained whole are frozen too."""
-    model, dtype = recipe.skeleton(store.path), compute_dtype(settings.precision)
-    tensors, tables = stored_tensors(model, recipe, store, trained), table_names(model)
+    model, dtype = spec.skeleton(store.path), compute_dtype(settings.precision)
+    tensors, tables = stored_tensors(model, spec, store, trained), table_names(model)
     frozen = {name for name in tensors.slots if trained or not tensors.is_trained(name)}
     for name, slot in tensors.slots.items():
         owner, _, attribute = name.rpartition(".")
@@ -104,7 +105,7 @@ def mapped_model(store: Store, recipe: Recipe, settings: Settings, trained: Valu
 # %% ../../nbs/parallel/08_assembly.ipynb #064b9471
 def assemble(
     store: Store,
-    recipe: Recipe,
+    spec: ModelSpec,
     values: Values,  # Of what is trained: fresh or saved
     settings: Settings,
     pack: bool = True,  # Use packed attention, if the model can
@@ -112,12 +113,12 @@ def assemble(
     notify: Callable[[str], None] | None = None,  # Hears if compiling fails
 ) -> PreTrainedModel:
     """This rank's part of the model. Every rank must call this."""
-    model = mapped_model(store, recipe, settings, None if training else values)
+    model = mapped_model(store, spec, settings, None if training else values)
     choose_attention(model, pack and can_pack(model), flash="attention" not in settings.plain_paths)
     names = list(find_blocks(model))
-    offloads_training = training and any(recipe.trains(f"{names[index]}.") for index in settings.offloaded(len(names)))
+    offloads_training = training and any(spec.trains(f"{names[index]}.") for index in settings.offloaded(len(names)))
     # FSDP hooks every output that needs a gradient, and a picture's features are among them on some ranks only
-    model.register_forward_hook(lambda model, inputs, output: type(output)(logits=output.logits))
+    model.register_forward_hook(lambda model, inputs, output: type(output)(loss=output.loss, logits=output.logits))
     from_all_ranks(None)  # Another machine may still be building its store, for longer than a new group would wait
     apply_policy(model, values, settings, make_mesh(settings, offloads_training), notify)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

@@ -8,42 +8,27 @@ __all__ = ['Compiled']
 # %% ../../nbs/parallel/05_compiling.ipynb #1f13163e
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from ..compat import compile_errors, compiler_settings, mark_dynamic, on_compiling, tree_leaves
 from ..machine import home
 from .checkpointing import run_keeping
-from ..ranks import pulse
+from ..ranks import heartbeat
 
 # %% ../../nbs/parallel/05_compiling.ipynb #d6dbc1f1
 def _mark_varying(hidden: Tensor, arguments: Any) -> None:
     for leaf in tree_leaves((hidden, arguments)):
         if isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.shape[:2] == hidden.shape[:2]:
             for dim in (0, 1):  # A size of 1 is never left open, so a packed micro-batch varies only in length
-                torch._dynamo.maybe_mark_dynamic(leaf, dim)
+                mark_dynamic(leaf, dim)
         elif hasattr(leaf, "host_offsets"):
-            torch._dynamo.maybe_mark_dynamic(leaf.offsets, 0)
-            torch._dynamo.maybe_mark_dynamic(leaf.host_offsets, 0)
+            mark_dynamic(leaf.offsets, 0)
+            mark_dynamic(leaf.host_offsets, 0)
 
 # %% ../../nbs/parallel/05_compiling.ipynb #7591c477
-def _configured() -> ExitStack:
-    stack = ExitStack()
-    stack.enter_context(torch._dynamo.config.patch(recompile_limit=32))  # Each kind of block and of norm counts
-    # transformers' attention sets a global and puts it back, which recomputation need not repeat
-    stack.enter_context(torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
-    stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
-    return stack
-
-
-def _say_compiling(is_compiling: bool) -> None:
-    pulse.written = 0  # So that this beat is not skipped
-    pulse.beat(compiling=is_compiling)
-
-
 class Compiled:
     """`run_keeping` through `torch.compile`. If that fails, `on_failure` hears why, once."""
 
@@ -53,8 +38,7 @@ class Compiled:
         options = {"fallback_random": True, "compile_threads": 1}
         self.run = torch.compile(run_keeping, fullgraph=True, dynamic=False, options=options)
         self.on_failure = on_failure
-        torch._dynamo.on_compile_start(lambda *_: _say_compiling(True))
-        torch._dynamo.on_compile_end(lambda *_: _say_compiling(False))
+        on_compiling(lambda is_compiling: heartbeat(compiling=is_compiling))
 
     def __call__(self, kept: str, module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.run is None or not torch.is_grad_enabled():
@@ -63,9 +47,9 @@ class Compiled:
         hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
         _mark_varying(hidden, (args, kwargs))
         try:
-            with _configured():
+            with compiler_settings():
                 return self.run(kept, module, hidden, *args, **kwargs)
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+        except compile_errors() as error:
             self.run = None
             self.on_failure(str(error).strip().partition("\n")[0])
         return run_keeping(kept, module, hidden, *args, **kwargs)

@@ -35,11 +35,9 @@ _AUTOMATIC += [
 
 
 def _changed(job: Job, changes: Changes) -> Job:
-    recipe = job.base.recipe
-    recipe = replace(
-        recipe, adapter=recipe.adapter and recipe.adapter | {"r": changes.get("lora_rank", recipe.adapter["r"])}
-    )
-    return replace(job, config=replace(job.config, **changes), base=replace(job.base, recipe=recipe))
+    spec = job.base.spec
+    spec = replace(spec, adapter=spec.adapter and spec.adapter | {"r": changes.get("lora_rank", spec.adapter["r"])})
+    return replace(job, config=replace(job.config, **changes), base=replace(job.base, spec=spec))
 
 
 def _fits_at_all(job: Job, resources: Resources) -> bool:
@@ -55,7 +53,7 @@ def _fits_at_all(job: Job, resources: Resources) -> bool:
 def _halvings(name: str, value: int, least: int) -> list[Changes]:
     return [{}] + [{name: value >> times} for times in range(1, 6) if value >> times >= least]
 
-
+# %% ../../nbs/planning/08_advice.ipynb #f565a0b7
 def _option_changes(job: Job, resources: Resources) -> Iterator[Changes]:
     config = job.config
     released = {name: "auto" for name in _AUTOMATIC if getattr(config, name) != "auto"}
@@ -69,7 +67,7 @@ def _option_changes(job: Job, resources: Resources) -> Iterator[Changes]:
     corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus is not None]
     prompt = max(np.median([corpus[row][1].argmax() for row in range(min(200, len(corpus)))]) for corpus in corpora)
     axes = [
-        [{}] if config.init_adapter or not job.base.recipe.adapter else _halvings("lora_rank", config.lora_rank, 4),
+        [{}] if config.init_adapter or not job.base.spec.adapter else _halvings("lora_rank", config.lora_rank, 4),
         _halvings("context_length", config.context_length, max(32, int(prompt) + 2)),
         [{}] if resources.gpus or config.num_nodes else _halvings("world_size", config.world_size, 1),
     ]

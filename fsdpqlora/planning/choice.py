@@ -15,6 +15,7 @@ from itertools import product
 from typing import Any
 
 from ..config import Config
+from ..config.settings import Settings
 from ..errors import GIB, Refused, duration, gib
 from ..kernels.matmul import is_native
 from ..machine import Gpu, Limit, rank_threads
@@ -23,7 +24,6 @@ from .selfcheck import SelfCheck
 from .speed import Rates, assumed_rates, micro_batches, step_seconds
 from .workload import Workload
 from ..ranks import compute_dtype
-from ..settings import Settings
 
 # %% ../../nbs/planning/06_choice.ipynb #2a58df67
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Resources:
         spare = max(2 * GIB, gpu.memory // 10)
         return Limit(gpu.memory - spare, f"{gpu.name}: {gib(gpu.memory)} free, less {gib(spare)} kept spare")
 
-
+# %% ../../nbs/planning/06_choice.ipynb #8edca150
 def demands(need: Forecast, resources: Resources) -> list[tuple[str, float, Limit]]:
     """Each resource's name, the need and the limit."""
     found = [("Each GPU", need.device_peak, resources.card)] if resources.gpus else []
@@ -95,7 +95,7 @@ def is_large_for_cpu(work: Workload, resources: Resources) -> bool:
     """Whether `auto` recomputes every block to leave the RAM to the store."""
     return not resources.gpus and sum(work.size.frozen_bytes) + sum(work.size.trained_weights) * 4 > GIB
 
-
+# %% ../../nbs/planning/06_choice.ipynb #0ff96707
 def _pass_sizes(work: Workload, config: Config, source: str) -> list[int]:
     # Streamed weights cross the bus for each micro-batch, so there a step's may become one
     whole = max(work.pass_tokens, work.merged_tokens * (source == "streamed"))
@@ -114,7 +114,7 @@ def _sources(work: Workload, config: Config, resources: Resources) -> list[str]:
         return [config.weight_source]
     return ["resident", "streamed", "gathered"][: 2 + (resources.ranks(config) > 1) if resources.gpus else 1]
 
-
+# %% ../../nbs/planning/06_choice.ipynb #6b8f331a
 def _offload_counts(work: Workload, config: Config, resources: Resources, source: str) -> range:
     blocks = work.size.blocks
     if config.gpu_blocks == "auto":
@@ -135,7 +135,7 @@ def _offload_counts(work: Workload, config: Config, resources: Resources, source
         return range(0)
     return range(offloaded, offloaded + 1)
 
-
+# %% ../../nbs/planning/06_choice.ipynb #82f52056
 def _checkpointing(work: Workload, config: Config, resources: Resources) -> list[dict[str, Any]]:
     """The allowed values of `recomputed_blocks`, `kept` and `mlp_tile`."""
     size, off, asked = work.size, resources.check.turned_off(config), config.use_gradient_checkpointing
@@ -154,7 +154,7 @@ def _checkpointing(work: Workload, config: Config, resources: Resources) -> list
         found.append({"recomputed_blocks": size.blocks, "mlp_tile": 4096 if resources.gpus else 1024})
     return found
 
-
+# %% ../../nbs/planning/06_choice.ipynb #30d7ecb3
 def _fewest_offloaded(work: Workload, base: Settings, counts: range, resources: Resources) -> Settings:
     def fits_card(offloaded: int) -> bool:
         return forecast(work, replace(base, offloaded_blocks=offloaded)).device_peak <= resources.card.free
@@ -169,7 +169,7 @@ def _compiles(work: Workload, config: Config, resources: Resources) -> bool:
     native = is_native(resources.device, compute_dtype(choose_precision(config, resources)))
     return work.training and native and "compile" not in resources.check.turned_off(config)
 
-
+# %% ../../nbs/planning/06_choice.ipynb #9d2e8bc2
 def candidates(work: Workload, config: Config, resources: Resources) -> Iterator[Settings]:
     """The allowed settings, each with as few blocks offloaded as its card needs."""
     moves = [False, True][: 1 + bool(resources.gpus)]
@@ -209,7 +209,7 @@ def _cost(work: Workload, settings: Settings, resources: Resources) -> float:
     risk = 0.02 * bool(settings.offloaded_blocks) + 0.01 * settings.offload_activations
     return sum(time_of(work, settings, resources).values()) * (1 + risk)
 
-
+# %% ../../nbs/planning/06_choice.ipynb #20e6bc1d
 COMPILE_SECONDS = 60
 
 
@@ -231,7 +231,7 @@ def choose(work: Workload, config: Config, resources: Resources) -> Settings:
         return replace(best, compile=fits(work, replace(best, compile=True), roomy))
     return best
 
-
+# %% ../../nbs/planning/06_choice.ipynb #a7a2fc76
 def leaner(work: Workload, config: Config, resources: Resources, chosen: Settings) -> Settings | None:
     """What to try after a CUDA out-of-memory: the allowed settings that need the least of the card."""
     if not resources.gpus:
@@ -241,7 +241,7 @@ def leaner(work: Workload, config: Config, resources: Resources, chosen: Setting
     best = min([chosen, *reversed(options)], key=lambda settings: forecast(work, settings).device_peak)
     return None if best == chosen else best
 
-
+# %% ../../nbs/planning/06_choice.ipynb #73a9a5c6
 def reasons(work: Workload, config: Config, resources: Resources, settings: Settings) -> list[str]:
     """Why each option on `auto` got its value."""
     blocks, where = work.size.blocks, "GPU" if resources.gpus else "CPU"

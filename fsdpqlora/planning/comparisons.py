@@ -22,18 +22,18 @@ from torch import Tensor
 from transformers import LlamaConfig
 
 from ..config import Config
+from ..config.settings import FAST_PATHS, Settings
 from ..data.batching import collate
 from ..kernels.formats import Parts, quantize
 from ..model.adapters import fresh_values, trained_parameters
-from ..model.attention import RowBounds, packed_attention
-from ..model.recipe import new_recipe
+from ..model.attention import ExampleBounds, packed_attention
 from ..model.skeleton import skeleton, slots_of
+from ..model.spec import new_spec
 from ..parallel.assembly import assemble
 from ..parallel.link import link_to
 from ..parallel.streaming import RING_BUFFER_BYTES, Ring
 from ..ranks import compute_dtype
-from ..settings import FAST_PATHS, Settings
-from ..training.emulation import fastest_products
+from ..training.emulation import fastest_matmuls
 from ..training.loss import summed_loss
 from ..weights.linear import QuantizedLinear
 from ..weights.store import Store
@@ -59,7 +59,7 @@ class RandomStore(Store):
     def read(self, name: str) -> Parts:
         return self.parts[name]
 
-
+# %% ../../nbs/planning/04_comparisons.ipynb #fca932f7
 def _adapter_values(name: str, like: Tensor) -> Tensor:
     return fresh_values(0)(name.replace("lora_B", "lora_b"), like) / 4  # A zero `B` would give `A` no gradient
 
@@ -70,14 +70,14 @@ def _raise(reason: str) -> None:
 
 def _stepper(store: RandomStore, settings: Settings) -> Callable[[], list[Tensor]]:
     """A function that takes a step, and returns the loss and the gradients."""
-    recipe = new_recipe(store.path, skeleton(store.path), Config("random", lora_rank=16))
-    model, dtype = assemble(store, recipe, _adapter_values, settings, notify=_raise), compute_dtype(settings.precision)
+    spec = new_spec(store.path, skeleton(store.path), Config("random", lora_rank=16))
+    model, dtype = assemble(store, spec, _adapter_values, settings, notify=_raise), compute_dtype(settings.precision)
     ids = np.random.default_rng(0).integers(512, size=max(store.lengths))
     batch = collate([(ids[-length:], np.arange(length) > 0) for length in store.lengths], device=settings.device)
 
     def step() -> list[Tensor]:
         model.zero_grad()
-        with fastest_products(settings.device, dtype):
+        with fastest_matmuls(settings.device, dtype):
             loss = summed_loss(model, batch, dtype, gradient_scale=0.1)
         return [loss, *(parameter.grad for parameter in trained_parameters(model).values())]
 
@@ -137,13 +137,13 @@ def measure_rates(settings: Settings) -> dict[str, float]:
     x, wide = (torch.randn(n, columns, device=device).to(dtype) for columns in (2 * n, 4 * n))
     layer = QuantizedLinear(quantize(torch.randn(4 * n, 2 * n, device=device).bfloat16()), (4 * n, 2 * n))
     layer.fused, heads = "matmul" not in settings.plain_paths, x.view(1, n, -1, 64).transpose(1, 2)
-    attend = partial(packed_attention, None, heads, heads, heads, None, row_bounds=RowBounds([n], x.device))
+    attend = partial(packed_attention, None, heads, heads, heads, None, example_bounds=ExampleBounds([n], x.device))
     jobs: list[Callable[[], Any]] = [
         lambda: layer(x),
         lambda: layer(x[: n // 16]),
         partial(attend, flash="attention" not in settings.plain_paths),
     ]
-    with fastest_products(device, dtype):
+    with fastest_matmuls(device, dtype):
         many, few, attention, memory = _seconds(device, *jobs, lambda: wide * 2, repeats=9, pick=statistics.median)
     weights, multiplying = 8 * n**2, max((many - few) * 16 / 15, many / 2)
     rates = {"matmul": 2 * n * weights / multiplying, "attention": 4 * n**3 / attention}

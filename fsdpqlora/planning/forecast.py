@@ -11,19 +11,19 @@ from dataclasses import dataclass
 
 import torch
 
+from ..config.settings import Settings
 from ..errors import GIB
 from ..machine import CUDA_CONTEXT, DOWNLOAD_BUFFER_BYTES, HEAP_LIMIT
 from ..moved import moved_names
 from ..parallel.streaming import RING_BUFFER_BYTES, RING_BUFFERS
 from .workload import Workload
 from ..ranks import compute_dtype
-from ..settings import Settings
 from ..training.checkpoints import KEPT, PART_BYTES
 from ..training.loss import chunk_tokens
 
 # %% ../../nbs/planning/02_forecast.ipynb #f20a6af1
 def kept_bytes(work: Workload, settings: Settings) -> float:
-    """What one block keeps of one pass for the backward pass."""
+    """What one block keeps of one micro-batch for the backward pass."""
     size, width = work.size, compute_dtype(settings.precision).itemsize
     per_token = width * (size.kept + 7 * work.lora_rank) + 4 * size.kept_float32
     per_token += width * size.kept_by_autocast * (settings.device == "cuda" and width < 4)
@@ -33,7 +33,7 @@ def kept_bytes(work: Workload, settings: Settings) -> float:
         per_token += size.heads * work.longest_row * (4 + 2 * width)
     return per_token * settings.tokens_per_pass
 
-
+# %% ../../nbs/planning/02_forecast.ipynb #02d78e6d
 def _block_inputs(work: Workload, settings: Settings) -> float:
     return settings.tokens_per_pass * work.size.hidden * compute_dtype(settings.precision).itemsize
 
@@ -51,7 +51,7 @@ def _saved(work: Workload, settings: Settings, kept: str) -> float:
     features = {"input": 0, "attention": size.attention, "matmuls": size.attention + size.matmul_outputs}[kept]
     return tokens * (size.hidden + features) * width
 
-
+# %% ../../nbs/planning/02_forecast.ipynb #f09b5280
 def offloaded_activations(work: Workload, settings: Settings) -> float:
     """The bytes of a micro-batch that wait on the host."""
     if not (settings.offload_activations and work.training):
@@ -100,7 +100,7 @@ def _buffers(work: Workload, settings: Settings) -> float:
     copies = 3 - settings.keeps_gathered  # `held` has the parameters
     return expanded + copies * max(gathered) + width * sum(size.trained_outside) + reducing + held
 
-
+# %% ../../nbs/planning/02_forecast.ipynb #933d14b1
 def offloaded_sum(by_block: Sequence[float], settings: Settings) -> float:
     """The part of some figure of each block that belongs to those on the host."""
     return sum(by_block[index] for index in settings.offloaded(len(by_block)))
@@ -115,7 +115,7 @@ def _offloaded_training(work: Workload, settings: Settings) -> float:
 def _state(count: float, work: Workload) -> Causes:
     return {"adapters": (8 if work.training else 4) * count, "optimizer": 4 * work.moments * count * work.training}
 
-
+# %% ../../nbs/planning/02_forecast.ipynb #e2913370
 def rank_memory(work: Workload, settings: Settings) -> Causes:
     """What one rank's training holds on its device, by cause. `adapters` is all that is trained, with its gradients."""
     size, width = work.size, compute_dtype(settings.precision).itemsize
@@ -162,7 +162,7 @@ class Forecast:
     def host_peak(self) -> float:
         return max(sum(causes.values()) for causes in self.host.values())
 
-
+# %% ../../nbs/planning/02_forecast.ipynb #42571b98
 def _pinned(work: Workload, settings: Settings) -> Causes:
     ring = RING_BUFFERS * min(RING_BUFFER_BYTES, work.size.block_bytes) * settings.streams
     embedded = 4 * _block_inputs(work, settings) * (settings.device == "cuda" and settings.offloaded_blocks > 0)
@@ -180,7 +180,7 @@ def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
         mapped += rank.get("optimizer", 0) + rank.get("adapters", 0)
     return 0.1 * (sum(rank.values()) - mapped) + 0.3 * on_heap * rank.get("activations", 0)
 
-
+# %% ../../nbs/planning/02_forecast.ipynb #79f7cdd3
 def forecast(work: Workload, settings: Settings) -> Forecast:
     """The peaks of `work` under `settings`."""
     size, ranks, rank = work.size, settings.local_ranks, {} if work.streaming else rank_memory(work, settings)

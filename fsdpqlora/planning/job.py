@@ -10,12 +10,15 @@ __all__ = ['find_resources', 'Base', 'open_base', 'chosen_tokenizer', 'Job', 'un
 import sys
 from dataclasses import dataclass, fields, replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from ..config import Config
+from ..config.options import require
 from ..data.batching import Schedule, make_schedule
 from ..data.corpus import Corpus, build_corpora
 from ..data.images import Vision, vision_of
@@ -34,10 +37,10 @@ from fsdpqlora.machine import (
     usable_cores,
 )
 from ..model.adapters import CONFIG_FILE, AdapterConfig, check_fits, open_adapter, saved_vocabulary
+from ..model.families import sees_images
 from ..model.names import ensure_store, names_on_disk
-from ..model.recipe import Recipe, format_of, formats_for, new_recipe, with_adapter
-from ..model.skeleton import sees_images, skeleton, table_names
-from ..options import require
+from ..model.skeleton import skeleton, table_names
+from ..model.spec import ModelSpec, format_of, formats_for, new_spec, with_adapter
 from ..ownership import changed_files, is_weights
 from .cards import described_gpus
 from .choice import Resources, choose_precision
@@ -67,7 +70,7 @@ def _disks(config: Config, for_real: bool) -> dict[tuple[str, ...], Limit]:
         uses: limit for uses, limit in budget.items() if uses not in limits or limit.free < limits[uses].free
     }
 
-
+# %% ../../nbs/planning/07_job.ipynb #991ef338
 def find_resources(config: Config, for_real: bool = True) -> Resources:
     """What the job may use."""
     if for_real and config.gpus:
@@ -105,33 +108,51 @@ class Base:
 
     checkpoint: Checkpoint
     size: ModelSize
-    recipe: Recipe
+    spec: ModelSpec
     dtype: str  # Of the checkpoint
     tables: list[str]  # The embedding's name, and the head's unless it is tied
     positions: int | None = None  # The most tokens that a table of learnt positions allows
     vision: Vision | None = None
 
+    @cached_property
+    def original(self) -> PreTrainedModel:
+        """The checkpoint's skeleton, built once in each process. It is only to be read."""
+        return skeleton(self.checkpoint.folder)
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The same for what is trained, which may have more blocks, another vocabulary or an untied head."""
+        return self.spec.skeleton(self.checkpoint.folder) if self.spec.whole or self.spec.vocabulary else self.original
+
+    @property
+    def recipe(self) -> ModelSpec:
+        """The earlier name of `spec`."""
+        return self.spec
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("original", "skeleton")}
+
     def store(self, device: str = "cpu") -> Store:
         """The model's store, built if need be. Every rank may call this at once."""
-        return ensure_store(self.checkpoint, device, self.recipe.format)
+        return ensure_store(self.checkpoint, device, self.spec.format)
 
     def store_path(self) -> Path:
         """Where that is or will be."""
-        return store_path(self.checkpoint, self.recipe.format)
+        return store_path(self.checkpoint, self.spec.format)
 
     def has_store(self) -> bool:
         """Whether it is known to be whole."""
-        return is_whole(known_store(self.checkpoint, self.recipe.format))
+        return is_whole(known_store(self.checkpoint, self.spec.format))
 
     def workload(self, elsewhere: bool = False, **fields: Any) -> Workload:
         """A workload on this model, with whatever must first be downloaded and built, here or `elsewhere`."""
-        adapter, checkpoint = self.recipe.adapter or {"r": 0}, self.checkpoint
+        adapter, checkpoint = self.spec.adapter or {"r": 0}, self.checkpoint
         work = Workload(
             self.size if fields.get("training", True) else self.size.after_training(),
             max([adapter["r"], *adapter.get("rank_pattern", {}).values()]),
             **fields,
         )
-        if is_whole(store := None if elsewhere else known_store(checkpoint, self.recipe.format)):
+        if is_whole(store := None if elsewhere else known_store(checkpoint, self.spec.format)):
             return work
         files = checkpoint.weight_files()
         absent = [name for name in files if elsewhere or not (checkpoint.folder / name).exists()]
@@ -142,38 +163,36 @@ class Base:
         to_build = max(0, self.size.store_bytes - (folder_bytes(store) if store else 0))
         return replace(work, download_bytes=download, store_bytes_to_build=to_build)
 
-
+# %% ../../nbs/planning/07_job.ipynb #3b4ce6bb
 def open_base(
     config: Config,
-    recipe: Recipe | None = None,  # None: a new one, as `config` describes
+    spec: ModelSpec | None = None,  # None: a new one, as `config` describes
     revision: str | None = None,
     for_real: bool = True,
-    adapter: AdapterConfig | None = None,  # For a new recipe to continue
-    trains: bool = True,  # If not, a new recipe is only a weight format, and any `adapter`
+    adapter: AdapterConfig | None = None,  # For a new model spec to continue
+    trains: bool = True,  # If not, a new model spec is only a weight format, and any `adapter`
     store: str | None = None,  # The name of the store to use if the model is gone
     weights: Path | None = None,  # Those of `adapter`, which may have resized the vocabulary
 ) -> Base:
     """The model that `config` names, checked as far as it can be without a download."""
-    checkpoint = open_model(config.model_name, revision, [recipe.format] if recipe else formats_for(config), store)
+    checkpoint = open_model(config.model_name, revision, [spec.format] if spec else formats_for(config), store)
     folder, model = checkpoint.folder, skeleton(checkpoint.folder)
-    if described := recipe.adapter if recipe else adapter:
+    if described := spec.adapter if spec else adapter:
         check_fits(model, described)
     if adapter and weights and adapter.get("modules_to_save"):
         adapter = adapter | {"vocab_size": saved_vocabulary(model, trained_tensors(weights))}
-    recipe = recipe or (
-        new_recipe(folder, model, config, adapter) if trains else with_adapter(format_of(folder, config), adapter)
+    spec = spec or (
+        new_spec(folder, model, config, adapter) if trains else with_adapter(format_of(folder, config), adapter)
     )
-    if for_real and not is_whole(known_store(checkpoint, recipe.format)):
-        if recipe.format.startswith("hqq"):
+    if for_real and not is_whole(known_store(checkpoint, spec.format)):
+        if spec.format.startswith("hqq"):
             require("hqq", "HQQ")
         if not (checkpoint.revision and checkpoint.weight_files()):
             names_on_disk(checkpoint, model)
     saved = read_json(folder / "config.json")
     dtype = saved.get("dtype") or saved.get("torch_dtype") or "float32"
     skipped = (saved["quantization_config"].get("llm_int8_skip_modules") or []) if saved_format(folder) else None
-    size = measure_model(
-        recipe.skeleton(folder) if recipe.whole else model, recipe, 4 if dtype == "float32" else 2, skipped
-    )
+    size = measure_model(spec.skeleton(folder) if spec.whole else model, spec, 4 if dtype == "float32" else 2, skipped)
     tables = [
         name for name, module in model.named_modules() if hasattr(module, "num_embeddings") and "vision" not in name
     ]
@@ -181,7 +200,7 @@ def open_base(
     return Base(
         checkpoint,
         size,
-        recipe,
+        spec,
         dtype,
         table_names(model),
         positions,
@@ -234,14 +253,14 @@ class Job:
             data_bytes=5 * int(lengths.sum()),
             training=training,
             moments=len(MOMENTS[config.optimizer]),
-            writes_model=not self.base.recipe.adapter,
+            writes_model=not self.base.spec.adapter,
             logger_bytes=GIB // 4 * (config.log_to in ("wandb", "tensorboard")),
             merged_tokens=largest_pass(lengths, schedule, ranks, 1, self.base.size.packed) if passes > 1 else 0,
             context=float(np.average(lengths, weights=lengths)),
             label_share=float(np.concatenate(sample).mean()),
         )
 
-
+# %% ../../nbs/planning/07_job.ipynb #cd47928b
 def unsaved_work(folder: RunFolder) -> Path | None:
     """The newest checkpoint of a run that did not end cleanly, and so wrote no result of it."""
     record = folder.read() if folder.record.exists() else {"state": "finished"}
@@ -271,7 +290,7 @@ def newest_adapter(source: str | Path) -> tuple[AdapterConfig, Path]:
     check_result(folder)
     return open_adapter(source)
 
-
+# %% ../../nbs/planning/07_job.ipynb #a0fd85fa
 def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
     adapter, weights = newest_adapter(str(config.init_adapter))
     inherited = {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"], "lora_target_modules": "all"}
@@ -283,7 +302,7 @@ def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
             raise Refused(f"--init_adapter brings its own --{field.name}. Leave that option out.")
     return replace(config, **inherited), adapter | {"lora_dropout": config.lora_dropout}, weights
 
-
+# %% ../../nbs/planning/07_job.ipynb #499b9662
 def with_data(config: Config, base: Base, tokenizer_folder: Path | None = None, day: date | None = None) -> Job:
     """The job of `config`'s data on `base`."""
     only_dummy = isinstance(config.dataset, str) and config.dataset == "dummy" and config.eval_dataset is None

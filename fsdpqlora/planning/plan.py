@@ -14,17 +14,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..config.options import needless
+from ..config.settings import Settings
 from ..data.audit import audit_text
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
-from ..options import needless
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
 from .choice import COMPILE_SECONDS, Resources, choose, demands, reasons, time_of
 from .forecast import Forecast, forecast
 from .job import Job
 from .speed import limiter
 from .workload import Workload
-from ..settings import Settings
 
 # %% ../../nbs/planning/09_plan.ipynb #3c503535
 def _columns(need: Forecast) -> dict[str, dict[str, float]]:
@@ -40,7 +40,7 @@ def memory_table(need: Forecast) -> list[str]:
     rows += [[cause, *(f"{c[cause] / GIB:.2f}" if c.get(cause) else "-" for c in columns.values())] for cause in causes]
     return ["  " + row[0].ljust(12) + "".join(cell.rjust(15) for cell in row[1:]) for row in rows]
 
-
+# %% ../../nbs/planning/09_plan.ipynb #db8b1ecd
 def chart(need: Forecast, resources: Resources) -> bytes:
     """A PNG of each resource's peak, by cause, against its limit."""
     from matplotlib.figure import Figure
@@ -69,7 +69,7 @@ def chart(need: Forecast, resources: Resources) -> bytes:
     figure.savefig(png := io.BytesIO(), format="png")
     return png.getvalue()
 
-
+# %% ../../nbs/planning/09_plan.ipynb #8c97454c
 def shortfalls(need: Forecast, resources: Resources) -> list[str]:
     """A sentence for each resource that is too small."""
     return [
@@ -103,6 +103,94 @@ def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
         )
     return lines
 
+# %% ../../nbs/planning/09_plan.ipynb #712b937e
+def _speed(plan: "Plan") -> dict[str, Any]:
+    causes = time_of(plan.work, plan.settings, plan.resources)
+    seconds, price, limit = sum(causes.values()), plan.job.config.price_per_hour, limiter(causes)
+    rate, hours = (
+        plan.work.step_tokens / seconds,
+        (seconds * plan.work.steps + COMPILE_SECONDS * plan.settings.compile) / 3600,
+    )
+    faster = plan.fits and faster_options(plan.job, plan.resources, rate, waits=limit.startswith("the "))
+    rates, measured = asdict(plan.resources.rates(plan.settings.precision)), plan.resources.check.rates
+    return {
+        "tokens_per_second": round(rate, 2),
+        "hours": round(hours, 5),
+        "cost": None if price is None else round(price * hours, 2),
+        "limited_by": limit,
+        "step_seconds": {cause: round(time, 4) for cause, time in causes.items()},
+        "measured": {name: rates[name] for name in rates if name in measured},
+        "assumed": {name: rates[name] for name in rates if name not in measured},
+        "faster": {"options": faster[0], "tokens_per_second": round(faster[1], 2)} if faster else None,
+    }
+
+# %% ../../nbs/planning/09_plan.ipynb #cb74bc50
+def _warnings(plan: "Plan") -> list[str]:
+    seconds, found = time_of(plan.work, plan.settings, plan.resources), []
+    if seconds["disk"] > 0.1 * sum(seconds.values()):
+        cached = gib(plan.need.host_peak + plan.need.mapped)
+        found.append(f"The store's disk will set the pace: {cached} of RAM would keep the store cached.")
+    if len(plan.resources.gpus) > 1 and not plan.job.config.gpus and disk_of(Path("/dev/shm"))[1] < GIB // 4:
+        found.append("/dev/shm has under 0.25 GiB free, and NCCL may need more. In Docker, pass --shm-size 1g.")
+    config = plan.job.config
+    if not config.disk_gib and any(limit.free > 50 * 2**40 for limit in plan.resources.disks.values()):
+        found.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
+    if config.compile is True and not plan.settings.compile and "compile" not in plan.settings.plain_paths:
+        found.append(f"--compile has no effect: this CPU emulates {plan.settings.precision}. Use --precision fp32.")
+    return found + plan.resources.check.lines(config) + needless(config)
+
+# %% ../../nbs/planning/09_plan.ipynb #7d938771
+def _summary(plan: "Plan") -> dict[str, Any]:
+    def in_gib(value: Any) -> Any:
+        return {key: in_gib(v) for key, v in value.items()} if isinstance(value, dict) else round(value / GIB, 3)
+
+    need, resources = plan.need, plan.resources
+    seconds = sum(time_of(plan.work, plan.settings, resources).values())
+    sizes = {
+        "host_gib": need.host_peak,
+        "host_cached_gib": need.host_peak + need.mapped,
+        "device_gib": need.device_peak,
+        "disk_gib": need.disk_peak(),
+        "host_limit_gib": resources.host.free,
+        "device_limit_gib": min((gpu.memory for gpu in resources.gpus), default=0),
+        "breakdown_gib": {"device": need.device, "host": need.host, "disk": need.disk},
+    }
+    return {
+        "fits": plan.fits,
+        **in_gib(sizes),
+        "host_limit_source": resources.host.source,
+        "settings": asdict(plan.settings),
+        "reasons": reasons(plan.work, plan.job.config, resources, plan.settings),
+        "steps": plan.work.steps,
+        "estimated_step_seconds": round(seconds, 3),
+        "speed": plan.speed,
+        "problems": shortfalls(need, resources),
+        "advice": plan.advice,
+        "warnings": plan.warnings(),
+    }
+
+# %% ../../nbs/planning/09_plan.ipynb #1eb021c6
+def _report(plan: "Plan") -> str:
+    summary, job, ranks = plan.to_dict(), plan.job, plan.settings.world_size
+    lines = [audit_text(job.corpus)]
+    if job.held_out is not None:
+        own_file = job.held_out.path != job.corpus.path
+        lines.append(audit_text(job.held_out, "Validation") if own_file else f"Validation: {len(job.held_out):,} rows.")
+    where = f"{ranks} x {plan.resources.gpus[0].name if plan.resources.gpus else 'CPU rank'}"
+    where += f" in {plan.settings.nodes} nodes (RAM and disk are for each)" * (plan.settings.nodes > 1)
+    what = f"{job.config.train_type} of {job.config.model_name}"
+    lines += ["", f"Plan: {what} on {where}, {plan.work.trained:,} trained parameters"]
+    lines += [*memory_table(plan.need), ""]
+    lines += [
+        f"  {name}: {gib(size)} of {gib(limit.free)} ({limit.source})"
+        for name, size, limit in demands(plan.need, plan.resources)
+    ]
+    lines.append(f"  Host RAM that also keeps the store cached: {gib(plan.need.host_peak + plan.need.mapped)}")
+    lines.append(f"  Disk by use: {', '.join(f'{use} {gib(size)}' for use, size in plan.need.disk.items())}")
+    lines += speed_lines(plan.speed, plan.work.steps)
+    lines += [f"  auto {reason}" for reason in summary["reasons"]] + [f"  Note: {text}" for text in summary["warnings"]]
+    return printable("\n".join(lines))
+
 # %% ../../nbs/planning/09_plan.ipynb #539975a9
 @dataclass(repr=False)
 class Plan:
@@ -131,24 +219,7 @@ class Plan:
     @cached_property
     def speed(self) -> dict[str, Any]:
         """How long it will take, what that rests on, and what would be much faster."""
-        causes = time_of(self.work, self.settings, self.resources)
-        seconds, price, limit = sum(causes.values()), self.job.config.price_per_hour, limiter(causes)
-        rate, hours = (
-            self.work.step_tokens / seconds,
-            (seconds * self.work.steps + COMPILE_SECONDS * self.settings.compile) / 3600,
-        )
-        faster = self.fits and faster_options(self.job, self.resources, rate, waits=limit.startswith("the "))
-        rates, measured = asdict(self.resources.rates(self.settings.precision)), self.resources.check.rates
-        return {
-            "tokens_per_second": round(rate, 2),
-            "hours": round(hours, 5),
-            "cost": None if price is None else round(price * hours, 2),
-            "limited_by": limit,
-            "step_seconds": {cause: round(time, 4) for cause, time in causes.items()},
-            "measured": {name: rates[name] for name in rates if name in measured},
-            "assumed": {name: rates[name] for name in rates if name not in measured},
-            "faster": {"options": faster[0], "tokens_per_second": round(faster[1], 2)} if faster else None,
-        }
+        return _speed(self)
 
     def refusal(self) -> str:
         """What is short, and what would fit."""
@@ -160,75 +231,16 @@ class Plan:
 
     def warnings(self) -> list[str]:
         """What will not stop the run, but is worth knowing."""
-        seconds, found = time_of(self.work, self.settings, self.resources), []
-        if seconds["disk"] > 0.1 * sum(seconds.values()):
-            cached = gib(self.need.host_peak + self.need.mapped)
-            found.append(f"The store's disk will set the pace: {cached} of RAM would keep the store cached.")
-        if len(self.resources.gpus) > 1 and not self.job.config.gpus and disk_of(Path("/dev/shm"))[1] < GIB // 4:
-            found.append("/dev/shm has under 0.25 GiB free, and NCCL may need more. In Docker, pass --shm-size 1g.")
-        config = self.job.config
-        if not config.disk_gib and any(limit.free > 50 * 2**40 for limit in self.resources.disks.values()):
-            found.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
-        if config.compile is True and not self.settings.compile and "compile" not in self.settings.plain_paths:
-            found.append(f"--compile has no effect: this CPU emulates {self.settings.precision}. Use --precision fp32.")
-        return found + self.resources.check.lines(config) + needless(config)
+        return _warnings(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as `--json` prints it and `run.json` keeps it."""
 
-        def in_gib(value: Any) -> Any:
-            return {key: in_gib(v) for key, v in value.items()} if isinstance(value, dict) else round(value / GIB, 3)
-
-        need, resources = self.need, self.resources
-        seconds = sum(time_of(self.work, self.settings, resources).values())
-        sizes = {
-            "host_gib": need.host_peak,
-            "host_cached_gib": need.host_peak + need.mapped,
-            "device_gib": need.device_peak,
-            "disk_gib": need.disk_peak(),
-            "host_limit_gib": resources.host.free,
-            "device_limit_gib": min((gpu.memory for gpu in resources.gpus), default=0),
-            "breakdown_gib": {"device": need.device, "host": need.host, "disk": need.disk},
-        }
-        return {
-            "fits": self.fits,
-            **in_gib(sizes),
-            "host_limit_source": resources.host.source,
-            "settings": asdict(self.settings),
-            "reasons": reasons(self.work, self.job.config, resources, self.settings),
-            "steps": self.work.steps,
-            "estimated_step_seconds": round(seconds, 3),
-            "speed": self.speed,
-            "problems": shortfalls(need, resources),
-            "advice": self.advice,
-            "warnings": self.warnings(),
-        }
+        return _summary(self)
 
     def report(self) -> str:
         """The data's audit and the table."""
-        summary, job, ranks = self.to_dict(), self.job, self.settings.world_size
-        lines = [audit_text(job.corpus)]
-        if job.held_out is not None:
-            own_file = job.held_out.path != job.corpus.path
-            lines.append(
-                audit_text(job.held_out, "Validation") if own_file else f"Validation: {len(job.held_out):,} rows."
-            )
-        where = f"{ranks} x {self.resources.gpus[0].name if self.resources.gpus else 'CPU rank'}"
-        where += f" in {self.settings.nodes} nodes (RAM and disk are for each)" * (self.settings.nodes > 1)
-        what = f"{job.config.train_type} of {job.config.model_name}"
-        lines += ["", f"Plan: {what} on {where}, {self.work.trained:,} trained parameters"]
-        lines += [*memory_table(self.need), ""]
-        lines += [
-            f"  {name}: {gib(size)} of {gib(limit.free)} ({limit.source})"
-            for name, size, limit in demands(self.need, self.resources)
-        ]
-        lines.append(f"  Host RAM that also keeps the store cached: {gib(self.need.host_peak + self.need.mapped)}")
-        lines.append(f"  Disk by use: {', '.join(f'{use} {gib(size)}' for use, size in self.need.disk.items())}")
-        lines += speed_lines(self.speed, self.work.steps)
-        lines += [f"  auto {reason}" for reason in summary["reasons"]] + [
-            f"  Note: {text}" for text in summary["warnings"]
-        ]
-        return printable("\n".join(lines))
+        return _report(self)
 
     def __repr__(self) -> str:
         return f"{self.report()}\n{'It fits.' if self.fits else self.refusal()}"
@@ -238,7 +250,7 @@ class Plan:
         image = f'<img alt="Needs against limits" src="data:image/png;base64,{picture}">'
         return f"<pre>{html.escape(repr(self))}</pre>{image}"
 
-
+# %% ../../nbs/planning/09_plan.ipynb #ea7a5763
 def make_plan(job: Job, resources: Resources) -> Plan:
     """The plan for `job`, with its `auto` options chosen."""
     work = job.workload(resources)

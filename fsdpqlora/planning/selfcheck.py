@@ -20,10 +20,10 @@ from typing import Any
 import xxhash
 
 from ..config import Config
+from ..config.settings import FAST_PATHS
 from ..errors import Damaged
 from ..folder import read_versioned, write_record
 from ..machine import Gpu, home, library_versions, rank_threads
-from ..settings import FAST_PATHS
 
 # %% ../../nbs/planning/05_selfcheck.ipynb #6a03f9c0
 def _asked_for(config: Config) -> dict[str, bool]:

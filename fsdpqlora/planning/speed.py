@@ -9,11 +9,11 @@ __all__ = ['Rates', 'assumed_rates', 'micro_batches', 'step_seconds', 'limiter']
 import math
 from dataclasses import dataclass
 
+from ..config.settings import Settings
 from ..machine import Gpu
 from .cards import card_of
 from .forecast import Causes, kept_bytes, offloaded_activations, offloaded_sum
 from .workload import Workload
-from ..settings import Settings
 
 # %% ../../nbs/planning/03_speed.ipynb #e42e5684
 @dataclass(frozen=True)

@@ -17,11 +17,17 @@ from transformers import PreTrainedModel
 from ..data.batching import Schedule, deal, pass_tokens
 from ..kernels.formats import FORMATS
 from ..model.adapters import targeted
-from ..model.attention import can_pack
-from ..model.recipe import Recipe
-from ..model.skeleton import block_experts, block_linears, find_blocks, slots_of, table_names
-from ..parallel.checkpointing import dense_mlp
-from ..parallel.passes import head_width
+from fsdpqlora.model.families import (
+    block_experts,
+    block_linears,
+    can_pack,
+    caps_attention,
+    dense_mlp,
+    find_blocks,
+    head_width,
+)
+from ..model.skeleton import slots_of, table_names
+from ..model.spec import ModelSpec
 
 # %% ../../nbs/planning/01_workload.ipynb #3478f082
 @dataclass(frozen=True)
@@ -71,17 +77,17 @@ class ModelSize:
             self, frozen_bytes=sizes, trained_weights=(0,) * self.blocks, trained_outside=(0, 0), frozen_tables=2
         )
 
-
-def _weight_sizes(model: PreTrainedModel, recipe: Recipe, width: int, skipped: Sequence[str] | None) -> dict[str, Any]:
+# %% ../../nbs/planning/01_workload.ipynb #e2d59c20
+def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: Sequence[str] | None) -> dict[str, Any]:
     slots, blocks = slots_of(model), {name: index for index, name in enumerate(find_blocks(model))}
     tables, depth = [f"{name}.weight" for name in table_names(model)], next(iter(blocks)).count(".") + 1
     frozen, trained, outside, other, stored = [0.0] * len(blocks), [0] * len(blocks), [0, 0], 0, 0.0
     for name, slot in slots.items():
         count, block = math.prod(slot.shape), blocks.get(".".join(name.split(".")[:depth]))
         is_coded = slot.quantized and not any(f".{part}." in f".{name}" for part in skipped or ())
-        size = count * (FORMATS[recipe.format].size(width if skipped is None else 4) if is_coded else width)
+        size = count * (FORMATS[spec.format].size(width if skipped is None else 4) if is_coded else width)
         stored += size
-        if recipe.trains(name):
+        if spec.trains(name):
             counts, index = (outside, name not in tables[1:]) if block is None else (trained, block)
             counts[index] += count
         elif slot.quantized and block is not None:
@@ -94,28 +100,28 @@ def _weight_sizes(model: PreTrainedModel, recipe: Recipe, width: int, skipped: S
         "frozen_bytes": tuple(frozen),
         "trained_weights": tuple(trained),
         "trained_outside": tuple(outside),
-        "frozen_tables": sum(not recipe.trains(name) for name in tables),
+        "frozen_tables": sum(not spec.trains(name) for name in tables),
         "other_weights": other,
         "store_bytes": stored,
         "largest_matrix": largest,
         # Copied codes and float32 scales; HQQ also has its levels, in bytes and in float32
-        "decoding_bytes": FORMATS[recipe.format].size(6) + 5 * recipe.format.startswith("hqq")
-        if recipe.format != "plain"
+        "decoding_bytes": FORMATS[spec.format].size(6) + 5 * spec.format.startswith("hqq")
+        if spec.format != "plain"
         else width,
-        "quantizing_bytes": scales + 2**25 + 28 * largest * (not FORMATS[recipe.format].piecewise),
+        "quantizing_bytes": scales + 2**25 + 28 * largest * (not FORMATS[spec.format].piecewise),
         "weights": sum(math.prod(slot.shape) for slot in slots.values()),
     }
 
-
+# %% ../../nbs/planning/01_workload.ipynb #1ee1cb15
 def measure_model(
-    model: PreTrainedModel,  # The recipe's skeleton
-    recipe: Recipe,
+    model: PreTrainedModel,  # The model spec's skeleton
+    spec: ModelSpec,
     stored_width: int = 2,
     skipped: Sequence[str] | None = None,  # Of a 4-bit checkpoint: the modules that it left in 16 bits
 ) -> ModelSize:
     """The sizes of a skeleton."""
     blocks, linears, config = find_blocks(model), block_linears(model), model.config.get_text_config()
-    adapted = targeted(model, recipe.adapter) if recipe.adapter else {}
+    adapted = targeted(model, spec.adapter) if spec.adapter else {}
     shapes: dict[str, list[tuple[int, int]]] = {block: [] for block in blocks}
     depth, chosen = next(iter(blocks)).count(".") + 1, getattr(config, "num_experts_per_tok", None) or 1
     for name, shape in linears.items():
@@ -132,11 +138,9 @@ def measure_model(
     kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in described else 4) * mlp
     kept += 3 * chosen * hidden * bool(block_experts(model))  # Each expert's input and output
     kept += 2 * attention * ("qkv_proj" in described)  # A view of the values keeps the unrotated queries and keys
-    kept += (
-        2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (recipe.adapter or {}).get("use_dora", False)
-    )
+    kept += 2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (spec.adapter or {}).get("use_dora", False)
     norms = [p.numel() for name, p in blocks[largest].named_parameters() if p.ndim == 1 and name.endswith("weight")]
-    needs_last_output = norms.count(hidden) > 2 or (recipe.adapter or {}).get("use_dora")  # A norm follows, or a gain
+    needs_last_output = norms.count(hidden) > 2 or (spec.adapter or {}).get("use_dora")  # A norm follows, or a gain
     tower = getattr(model.config, "vision_config", None)
     return ModelSize(
         blocks=len(blocks),
@@ -145,11 +149,11 @@ def measure_model(
         heads=heads,
         cached=2 * attention * (getattr(config, "num_key_value_heads", None) or heads) // heads,
         packed=can_pack(model),
-        capped=bool(getattr(config, "attn_logit_softcapping", None)),
+        capped=caps_attention(model),
         block_weights=sum(map(math.prod, shapes[largest])),
         widest=max(map(max, shapes[largest])),
         stored_width=stored_width,
-        kept=kept + 2 * hidden * bool(recipe.whole and not recipe.adapter),  # A trained norm keeps its output too
+        kept=kept + 2 * hidden * bool(spec.whole and not spec.adapter),  # A trained norm keeps its output too
         kept_by_autocast=2 * mlp * ("NewGELU" in described) + 3 * hidden * ("LayerNorm(" in described),
         kept_float32=sum(max(size, attention * (size < hidden)) for size in norms),
         adapter_features=sum(map(sum, adapted.values())),
@@ -159,12 +163,12 @@ def measure_model(
         matmul_outputs=sum(n_out for n_out, _ in shapes[largest]),
         last_weights=hidden * mlp * (dense_mlp(blocks[largest]) is not None and not needs_last_output),
         picture=(tower.num_hidden_layers + 12) * tower.hidden_size if tower else 0,
-        **_weight_sizes(model, recipe, stored_width, skipped),
+        **_weight_sizes(model, spec, stored_width, skipped),
     )
 
 # %% ../../nbs/planning/01_workload.ipynb #be114d46
 def largest_pass(lengths: np.ndarray, schedule: Schedule, world_size: int, passes: int, packed: bool) -> int:
-    """The most tokens in a pass, if each rank takes `passes` of them a step. At least the longest row."""
+    """The most tokens in a micro-batch, if each rank takes `passes` of them a step. At least the longest row."""
     largest = int(lengths.max())
     for step in range(1, min(schedule.steps, max(1, 4000 // schedule.rows_per_step)) + 1):
         rows = lengths[schedule.rows(step)].tolist()
@@ -180,10 +184,10 @@ class Workload:
     size: ModelSize
     lora_rank: int
     longest_row: int = 1
-    pass_tokens: int = 1  # The largest pass, if no pass is cut further
+    pass_tokens: int = 1  # The largest micro-batch, if no micro-batch is cut further
     step_tokens: float = 1  # The mean of a step, on all ranks
     steps: int = 1
-    passes: int = 1  # On each rank, if no pass is cut further
+    passes: int = 1  # On each rank, if no micro-batch is cut further
     dropout: bool = False
     training: bool = True
     streaming: bool = False  # It only passes tensors from one file to another

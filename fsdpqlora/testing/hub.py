@@ -42,7 +42,7 @@ def _served(source: Path | dict[str, Any]) -> dict[str, MadeOnDemand]:
         for name, file in files.items()
     }
 
-
+# %% ../../nbs/testing/04_hub.ipynb #343a97e7
 class _HubHandler(BaseHTTPRequestHandler):
     server: Any
 

@@ -24,8 +24,8 @@ from huggingface_hub import constants
 
 from ..errors import Explained
 from ..ranks import join_ranks
-from ..runs.diagnosis import Evidence, diagnose
-from ..runs.processes import error_report
+from ..supervision.diagnosis import Evidence, diagnose
+from ..supervision.processes import error_report
 from .sandbox import quietly, scratch, wait_until
 
 # %% ../../nbs/testing/03_ranks.ipynb #0e1c5c50
@@ -47,7 +47,7 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
     """What `function` returns on each of `world_size` gloo processes."""
     context: Any = multiprocessing.get_context("forkserver" if torch.version.cuda else "fork")
     folder = scratch()
-    context.set_forkserver_preload(["fsdpqlora.testing.reference", "fsdpqlora.runs.api"])
+    context.set_forkserver_preload(["fsdpqlora.testing.reference", "fsdpqlora.commands.train"])
     payload = cloudpickle.dumps(function)
     hub = {name: vars(constants)[name] for name in ("ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE", "HF_HUB_CACHE")}
     ranks = [
@@ -71,14 +71,14 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
 # %% ../../nbs/testing/03_ranks.ipynb #42c36651
 @contextmanager
 def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
-    """Within this, runs and errands do their real task on `on_ranks` or `in_place`, quietly."""
+    """Within this, runs and commands do their real task on `on_ranks` or `in_place`, quietly."""
 
-    def start(folder: Any, lock: Any, tasks: Any, orders: Any, **record: Any) -> None:
+    def start(folder: Any, lock: Any, tasks: Any, launch_spec: Any, **record: Any) -> None:
         folder.logs.mkdir(exist_ok=True)
         folder.notices.unlink(missing_ok=True)
         folder.update(**record, state="running")
         try:
-            result = tasks[0](folder) if in_place else on_ranks(orders.world_size, partial(tasks[0], folder))[0]
+            result = tasks[0](folder) if in_place else on_ranks(launch_spec.world_size, partial(tasks[0], folder))[0]
         except (OSError, Explained) as error:  # Only `in_place` lets these through
             diagnosis = diagnose(Evidence(0, error=error_report(error)))
             folder.update(state="failed", diagnosis=diagnosis)
@@ -86,8 +86,8 @@ def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
             folder.update(state="finished", result=result, diagnosis=None)
 
     with (
-        patch("fsdpqlora.runs.starting.start_supervisor", start),
-        patch("fsdpqlora.runs.background.start_supervisor", start),
+        patch("fsdpqlora.commands.starting.start_supervisor", start),
+        patch("fsdpqlora.commands.background.start_supervisor", start),
         quietly() as said,
     ):
         yield said

@@ -19,15 +19,15 @@ from typing import Any
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig
 
+from ..compat import load_bitsandbytes
 from ..config import make_config
-from ..kernels.formats import load_bitsandbytes
+from ..config.settings import Settings
 from ..model.adapters import file_name, fresh_values, save_adapter, trained_parameters
 from ..model.names import ensure_store
-from ..model.recipe import Recipe, new_recipe
 from ..model.skeleton import skeleton, slots_of
+from ..model.spec import ModelSpec, new_spec
 from ..parallel.assembly import assemble
 from ..ranks import whole
-from ..settings import Settings
 from .samples import auto_class, llama_2_70b, tiny_tokenizer
 from .sandbox import scratch
 from ..weights.shards import open_checkpoint
@@ -118,16 +118,16 @@ def _random_values(name: str, like: torch.Tensor) -> torch.Tensor:
     return value / 4 if re.search("lora_[AB]", name) else value * 1.05 if "magnitude" in name else value
 
 
-def tiny_recipe(folder: Path, **options: Any) -> Recipe:
-    """The recipe of these options, at adapter rank 4."""
-    return new_recipe(folder, skeleton(folder), make_config("tiny", **{"lora_rank": 4} | options))
+def tiny_recipe(folder: Path, **options: Any) -> ModelSpec:
+    """The model spec of these options, at adapter rank 4."""
+    return new_spec(folder, skeleton(folder), make_config("tiny", **{"lora_rank": 4} | options))
 
 
 def trainable(folder: Path, settings: Settings | None = None, pack: bool = True, **options: Any) -> Any:
     """Our model, with the values of `tiny_adapter`."""
-    settings, recipe = settings or Settings(), tiny_recipe(folder, **options)
+    settings, spec = settings or Settings(), tiny_recipe(folder, **options)
     return assemble(
-        ensure_store(open_checkpoint(folder), settings.device, recipe.format), recipe, _random_values, settings, pack
+        ensure_store(open_checkpoint(folder), settings.device, spec.format), spec, _random_values, settings, pack
     )
 
 
@@ -138,14 +138,14 @@ def tiny_adapter(folder: Path, **options: Any) -> Path:
     save_adapter(trained_parameters(trainable(folder, **options)), described, saved := scratch())
     return saved
 
-
+# %% ../../nbs/testing/02_reference.ipynb #59c69c3d
 def trainable_pair(
     folder: Path, settings: Settings | None = None, pack: bool = True, **options: Any
 ) -> tuple[Any, Any]:
     """Our model and the plain stack, with the same values."""
-    recipe, device = tiny_recipe(folder, **options), settings.device if settings else "cpu"
+    spec, device = tiny_recipe(folder, **options), settings.device if settings else "cpu"
     theirs = plain_stack(
-        folder, tiny_adapter(folder, **options) if recipe.adapter else None, device=device, format=recipe.format
+        folder, tiny_adapter(folder, **options) if spec.adapter else None, device=device, format=spec.format
     )
     return trainable(folder, settings, pack, **options), theirs
 

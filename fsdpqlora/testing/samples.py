@@ -39,7 +39,7 @@ def tiny_tokenizer(template: str | None = None, special: Sequence[str] = ()) -> 
     tokenizer.chat_template = template
     return tokenizer
 
-
+# %% ../../nbs/testing/01_samples.ipynb #154c7658
 def auto_class(config: Any) -> Any:
     """The class that loads a model of this config."""
     return AutoModelForImageTextToText if config.model_type == "llava" else AutoModelForCausalLM
@@ -85,7 +85,7 @@ def tiny_model(architecture: str = "llama", tied: bool = False, max_shard_size: 
     tiny_tokenizer(special=["<image>"] * (architecture == "llava")).save_pretrained(folder)
     return folder
 
-
+# %% ../../nbs/testing/01_samples.ipynb #8693106f
 @cache
 def llama_2_70b() -> Path:
     """A folder with only a config, of Llama-2-70B's shape."""
@@ -96,7 +96,7 @@ def llama_2_70b() -> Path:
     ).save_pretrained(folder)
     return folder
 
-
+# %% ../../nbs/testing/01_samples.ipynb #a1ce738a
 def sums(count: int) -> list[dict[str, str]]:
     """Question and answer rows of uneven length."""
     return [{"question": f"{n} + {n}?", "answer": f"{2 * n}" + "!" * (n * 7 % 11)} for n in range(count)]

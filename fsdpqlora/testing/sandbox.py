@@ -52,7 +52,7 @@ def use_scratch_home() -> None:
 def preload(cells: Any) -> None:
     """nbdev calls this before it forks its workers, which then share the slow imports."""
     importlib.import_module("peft")
-    importlib.import_module("fsdpqlora.runs.api")
+    importlib.import_module("fsdpqlora.commands.train")
     torch.set_num_threads(1)  # Notebooks run side by side, and threads that wait for each other would spin
     os.environ["OMP_WAIT_POLICY"] = "passive"  # As would those of the ranks that they start
 
@@ -60,7 +60,7 @@ def preload(cells: Any) -> None:
 @contextmanager
 def quietly() -> Iterator[StringIO]:
     """Keep a run's progress out of a notebook's saved output."""
-    with redirect_stderr(StringIO()) as said, patch("fsdpqlora.runs.views.in_notebook", lambda: False):
+    with redirect_stderr(StringIO()) as said, patch("fsdpqlora.ui.views.in_notebook", lambda: False):
         yield said
 
 

@@ -29,7 +29,7 @@ from ..errors import Damaged, Refused
 from ..folder import flush_to_disk, read_versioned, write_record
 from ..machine import home
 from ..parallel.policy import own_rows
-from ..ranks import from_all_ranks, from_rank_0, local, pulse, rank_count, this_rank, whole
+from ..ranks import from_all_ranks, from_rank_0, heartbeat, local, rank_count, this_rank, whole
 from .state import TrainingState
 from ..weights.shards import map_file
 from ..weights.writer import digest, in_groups
@@ -51,7 +51,7 @@ def _plain_errors() -> Iterator[None]:
             cause = next(iter(error.failures.values()))[0]
             raise cause.__context__ if isinstance(cause.__context__, OSError) else cause from None
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #eb5999e6
 def saved_steps(folder: Path) -> list[Path]:
     """The checkpoints in `folder`, newest first."""
     return sorted((path for path in folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)), reverse=True)
@@ -69,7 +69,7 @@ def is_shared(saves: Path) -> bool:
         marker.unlink()
     return shared
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #214de9b7
 def _save_part(tensors: dict[str, Tensor], path: Path, shared: bool) -> None:
     if not shared:
         tensors = {name: whole(tensor).cpu() for name, tensor in tensors.items()}
@@ -77,7 +77,7 @@ def _save_part(tensors: dict[str, Tensor], path: Path, shared: bool) -> None:
         with _plain_errors():
             writer = dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # Copying ahead would pin host memory for good
             dcp.save(tensors, storage_writer=writer, no_dist=rank_count() == 1 or not shared)
-    pulse.beat()
+    heartbeat()
 
 
 def save_checkpoint(state: TrainingState, folder: Path, shared: bool = True) -> None:
@@ -130,7 +130,7 @@ class _Reader(dcp.FileSystemReader):
         with (Path(self.path) / ".metadata").open("rb") as file:
             return _IndexUnpickler(file).load()
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #b7886326
 def _damaged_file(path: Path) -> Path | None:
     try:
         files = read_versioned(path / "state.json", CHECKPOINT_FORMAT, {"files": dict, "step": int})["files"]
@@ -150,7 +150,7 @@ def newest_checkpoint(folder: Path) -> tuple[Path | None, list[str]]:
         complaints.append(f"The checkpoint {path.name} is damaged ({file}), and is passed over.")
     return None, complaints
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #08d0627b
 def _parts(path: Path) -> Iterator[tuple[_Reader, dict[str, torch.Size]]]:
     for index in sorted(path.rglob(".metadata")):
         reader = _Reader(index.parent)
@@ -160,10 +160,10 @@ def _parts(path: Path) -> Iterator[tuple[_Reader, dict[str, torch.Size]]]:
 def _load_part(tensors: dict[str, Tensor], reader: _Reader, alone: bool) -> dict[str, Tensor]:
     with _plain_errors():
         dcp.load(tensors, storage_reader=reader, no_dist=alone)
-    pulse.beat()
+    heartbeat()
     return tensors
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #69c8a758
 def _load_through_rank_0(tensors: dict[str, Tensor], path: Path) -> None:
     def read() -> Iterator[tuple[str, Tensor]]:
         for reader, shapes in _parts(path):
@@ -177,9 +177,9 @@ def _load_through_rank_0(tensors: dict[str, Tensor], path: Path) -> None:
         target = tensors[from_rank_0(name)]
         torch.distributed.broadcast(value := torch.empty(target.shape) if value is None else value, 0)
         local(target).copy_(own_rows(value, target.device_mesh))
-        pulse.beat()
+        heartbeat()
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #f29c033c
 def load_checkpoint(state: TrainingState, path: Path, shared: bool = True) -> None:
     """Put a checkpoint's values into `state`, however many ranks wrote it. Every rank must call this."""
     tensors = state.tensors()
@@ -196,7 +196,7 @@ def load_checkpoint(state: TrainingState, path: Path, shared: bool = True) -> No
     for entry in state.optimizer.state.values():
         entry["step"].fill_(state.updates)
 
-
+# %% ../../nbs/training/02_checkpoints.ipynb #c3cdb063
 def _on_disk(shape: torch.Size) -> Tensor:
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=home()) as file:

@@ -7,15 +7,19 @@ __all__ = ['logit_transform', 'is_packed', 'chunk_tokens', 'summed_loss']
 
 # %% ../../nbs/training/00_loss.ipynb #5b8705d0
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..compat import attention_name
 from ..data.batching import Batch
 from ..errors import Refused
-from ..model.attention import PACKED, RowBounds
-from ..ranks import pulse, to_device
+from ..model.attention import PACKED, ExampleBounds
+from ..ranks import heartbeat, to_device
+from .objectives import Objective, supervised
 
 # %% ../../nbs/training/00_loss.ipynb #41110422
 _PROBE = (2.0**-12, 2.0**30, -40.0, 1.0, 25.0)
@@ -38,8 +42,8 @@ def logit_transform(answers: Tensor) -> Callable[[Tensor], Tensor]:
 
 # %% ../../nbs/training/00_loss.ipynb #3a44893a
 def is_packed(model: PreTrainedModel) -> bool:
-    """Whether the model takes packed passes."""
-    return model.config.get_text_config()._attn_implementation.startswith(PACKED)
+    """Whether the model takes packed micro-batches."""
+    return attention_name(model).startswith(PACKED)
 
 
 def chunk_tokens(vocabulary: int, device: str) -> int:
@@ -50,7 +54,9 @@ def chunk_tokens(vocabulary: int, device: str) -> int:
 def _head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     head, device = model.get_output_embeddings(), batch.ids.device
     inputs = (
-        {"position_ids": batch.positions, "row_bounds": RowBounds(batch.lengths, device)} if is_packed(model) else {}
+        {"position_ids": batch.positions, "example_bounds": ExampleBounds(batch.lengths, device)}
+        if is_packed(model)
+        else {}
     )
     inputs |= {} if batch.pixels is None else {"pixel_values": batch.pixels}
     head.stand_in = to_device(torch.tensor([[_PROBE]]), device)
@@ -63,42 +69,66 @@ def _head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     finally:
         head.stand_in = head.hidden = None
 
-
-def _cross_entropy(logits: Tensor, labels: Tensor, gradient_scale: float | None) -> Tensor:
-    """The summed loss. Its gradient is made in the logits' own memory, where autograd would make three copies."""
+# %% ../../nbs/training/00_loss.ipynb #61ce186f
+def _token_losses(logits: Tensor, labels: Tensor, weights: Tensor | float | None) -> Tensor:
+    """Each token's cross-entropy. With `weights`, this also runs the backward pass of their weighted sum."""
     values = logits.detach()
     values -= values.amax(dim=1, keepdim=True)
     picked = values.gather(1, labels[:, None])
     totals = values.exp_().sum(dim=1, keepdim=True)
-    if gradient_scale is not None:
-        logits.backward(values.scatter_add_(1, labels[:, None], -totals).mul_(gradient_scale / totals))
-    return (totals.log() - picked).sum()
+    if weights is not None:
+        logits.backward(values.scatter_add_(1, labels[:, None], -totals).mul_(weights / totals))
+    return (totals.log() - picked)[:, 0]
 
+# %% ../../nbs/training/00_loss.ipynb #3d04d14d
+def _through_head(
+    head: nn.Module, hidden: Tensor, labels: Tensor, autocast: Any, weights: Tensor | float | None
+) -> tuple[Tensor, Tensor | None]:
+    """Each token's cross-entropy, a chunk at a time; and with `weights`, the gradient of `hidden`."""
+    losses, gradients, size = [], [], chunk_tokens(len(head.table), hidden.device.type)
+    for start in range(0, len(labels), size):
+        tokens = slice(start, start + size)
+        chunk = hidden[tokens].detach().requires_grad_(weights is not None)
+        with torch.set_grad_enabled(weights is not None):
+            with autocast:
+                logits = head.logits(chunk)
+            logits = head.transform(logits.float())
+            own = weights if weights is None or isinstance(weights, int | float) else weights[tokens]
+            losses.append(_token_losses(logits, labels[tokens], own))
+        gradients.append(chunk.grad)
+        del logits
+        heartbeat()
+    return torch.cat(losses), None if weights is None else torch.cat(gradients)
 
+# %% ../../nbs/training/00_loss.ipynb #eeb73512
+def _token_weights(objective: Objective, losses: Tensor, counts: list[int] | None) -> tuple[Tensor, Tensor]:
+    """The objective's value, and its derivative with respect to each token's cross-entropy."""
+    with torch.enable_grad():
+        value = objective(list((-losses.requires_grad_()).split(counts or len(losses))))
+        return value.detach(), torch.autograd.grad(value, losses)[0][:, None]
+
+# %% ../../nbs/training/00_loss.ipynb #1b136b16
 def summed_loss(
     model: PreTrainedModel,
     batch: Batch,
     dtype: torch.dtype = torch.float32,
     gradient_scale: float | None = None,  # If given, add this times the loss's gradient to the parameters'
+    objective: Objective = supervised,
 ) -> Tensor:
-    """The cross-entropy of a pass, summed over its labels."""
-    device, learning = batch.ids.device.type, gradient_scale is not None
-    autocast = torch.autocast(device, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-    with torch.set_grad_enabled(learning):
-        with autocast:
-            hidden = _head_input(model, batch)
-        head, total, gradients = model.get_output_embeddings(), torch.zeros((), device=device), []
-        size = chunk_tokens(len(head.table), device)
-        for chunk, labels in zip(hidden.detach().split(size), batch.labels.split(size), strict=True):
-            with autocast:
-                logits = head.logits(chunk.requires_grad_(learning))
-            logits = head.transform(logits.float())
-            total += batch.weight * _cross_entropy(logits, labels, gradient_scale and gradient_scale * batch.weight)
-            gradients.append(chunk.grad)
-            del logits, chunk
-            pulse.beat()
-        if learning:
-            edge, gradient = torch.autograd.graph.get_gradient_edge(hidden), torch.cat(gradients)
-            del hidden, gradients  # Two hidden states fewer during the backward pass
-            torch.autograd.backward([edge], [gradient])
-    return total
+    """The loss of a micro-batch, summed over its labels."""
+    autocast = torch.autocast(batch.ids.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+    with torch.set_grad_enabled(gradient_scale is not None), autocast:
+        hidden = _head_input(model, batch)
+    through_head = partial(_through_head, model.get_output_embeddings(), hidden, batch.labels, autocast)
+    scale = gradient_scale and gradient_scale * batch.weight
+    if objective is supervised:
+        losses, gradient = through_head(scale)
+        loss = losses.sum()
+    else:
+        loss, weights = _token_weights(objective, through_head(None)[0], batch.label_counts)
+        gradient = None if scale is None else through_head(weights * scale)[1]
+    if gradient is not None:
+        edge = torch.autograd.graph.get_gradient_edge(hidden)
+        del hidden, through_head  # A hidden state fewer during the backward pass
+        torch.autograd.backward([edge], [gradient])
+    return batch.weight * loss

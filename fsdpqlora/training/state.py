@@ -49,7 +49,7 @@ class TrainingState:
             }
         return tensors
 
-
+# %% ../../nbs/training/01_state.ipynb #a3308d2e
 def new_state(
     parameters: dict[str, nn.Parameter], weight_decay: float | None = 0.0, optimizer: str = "adamw"
 ) -> TrainingState:

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from ..errors import RunFailed
 from ..folder import try_lock
 from ..machine import home
-from ..ranks import pulse
+from ..ranks import heartbeat
 from .hub import HubBusy, patiently
 
 # %% ../../nbs/weights/01_downloads.ipynb #e40f2111
@@ -34,7 +34,7 @@ class Beating(tqdm):
         super().__init__(disable=True)
 
     def update(self, n: float | None = 1) -> None:
-        pulse.beat()
+        heartbeat()
 
 # %% ../../nbs/weights/01_downloads.ipynb #e01264f6
 def shard_path(revision: str, filename: str) -> Path:
@@ -51,7 +51,7 @@ def folder_bytes(folder: Path) -> int:
                 total += os.path.getsize(f"{parent}/{name}")
     return total
 
-
+# %% ../../nbs/weights/01_downloads.ipynb #9c825163
 def _download_error(error: Exception, path: Path) -> Exception:
     """Xet gives the disk's errors as text, with no errno."""
     if getattr(error, "errno", None):  # The disk's, which have a diagnosis of their own
@@ -71,7 +71,7 @@ def download_shard(repository: str, revision: str, filename: str) -> Path:
     with path.parent.with_suffix(".lock").open("w") as lock:
         while not try_lock(lock):
             if size_seen != (size_seen := folder_bytes(path.parent)):
-                pulse.beat()  # Another's progress is ours too
+                heartbeat()  # Another's progress is ours too
             time.sleep(0.1)
         if not path.exists():
             shutil.rmtree(path.parent, ignore_errors=True)  # What a killed download left

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..errors import Refused, duration
-from ..ranks import pulse
+from ..ranks import heartbeat
 
 # %% ../../nbs/weights/03_hub.ipynb #51bd97bf
 class Unreachable(Refused):
@@ -40,7 +40,7 @@ def _asked_wait(headers: Any) -> int:
     )
     return max(1, int(stated[1])) if stated else 30
 
-
+# %% ../../nbs/weights/03_hub.ipynb #5cf0ecba
 def patiently(call: Callable[[], Result]) -> Result:
     """The result of a call to the hub, once its rate limit allows."""
     waited = 0
@@ -63,4 +63,4 @@ def patiently(call: Callable[[], Result]) -> Result:
         print(f"The hub limits requests from this address. Waiting {duration(wait)}, as it asks.", file=sys.stderr)
         for _ in range(wait):
             time.sleep(1)
-            pulse.beat()
+            heartbeat()

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from ..compat import load_bitsandbytes
 from ..errors import Refused
-from ..kernels.formats import GROUP, Parts, load_bitsandbytes
+from ..kernels.formats import GROUP, Parts
 from .shards import Checkpoint, read_json
 
 # %% ../../nbs/weights/05_prequantized.ipynb #cbc19d4c

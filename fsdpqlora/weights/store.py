@@ -31,10 +31,11 @@ from ..folder import file_digest, read_versioned, try_lock, write_record, writte
 from ..kernels.formats import FORMATS, GROUP, Parts, dequantize, group_count, quantize
 from ..kernels.matmul import TILE, tiles
 from ..machine import home
-from ..ranks import pulse
+from ..ranks import heartbeat
 from .downloads import folder_bytes
+from .hub import Unreachable
 from .prequantized import read_codes, saved_format, state_names
-from .shards import Checkpoint, Unreachable, hub_files, in_stages, is_side_file, open_checkpoint
+from .shards import Checkpoint, hub_files, in_stages, is_side_file, open_checkpoint
 from .writer import Specs, digest, seal_holds, write_tensors
 
 # %% ../../nbs/weights/06_store.ipynb #42987103
@@ -60,7 +61,7 @@ def _memo(checkpoint: Checkpoint) -> Path:
     seen = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     return home() / "digests" / xxhash.xxh3_128_hexdigest(json.dumps(seen).encode())
 
-
+# %% ../../nbs/weights/06_store.ipynb #fc7ed861
 def known_store(checkpoint: Checkpoint, format: str = "nf4") -> Path | None:
     """Where the checkpoint's store is or will be, if that is known without reading its weights."""
     if "store.json" in checkpoint.sizes:
@@ -112,7 +113,7 @@ def source_shape(slot: Slot, sources: list[str]) -> tuple[int, ...]:
     """The shape of each of the checkpoint's tensors that, end to end, make up `slot`."""
     return slot.shape if len(sources) == 1 else (slot.matrix[0] // len(sources), slot.matrix[1])
 
-
+# %% ../../nbs/weights/06_store.ipynb #653f2657
 def _encoded(checkpoint: Checkpoint, sources: list[str], slot: Slot, format: str, device: str) -> Iterator[Parts]:
     shape = source_shape(slot, sources)
     for source in sources:
@@ -136,7 +137,7 @@ def _encoded(checkpoint: Checkpoint, sources: list[str], slot: Slot, format: str
             pieces = iter(weight.split(slot.shape[1]) if len(slot.shape) == 3 else [weight])  # An expert at a time
         yield from (quantize(piece.to(device), own) for piece in pieces)
 
-
+# %% ../../nbs/weights/06_store.ipynb #42915911
 def _stored_form(
     checkpoint: Checkpoint, sources: list[str], slot: Slot, format: str, device: str
 ) -> tuple[Specs, Iterator[Tensor]]:
@@ -182,7 +183,7 @@ class Store:
 def _tensor_file(store: Path, name: str) -> Path:
     return store / "tensors" / f"{name}.safetensors"
 
-
+# %% ../../nbs/weights/06_store.ipynb #f1da032f
 def _stamp(file: Path) -> Path:
     """A marker that exists once the file has been checked in its present state."""
     stat = file.stat()
@@ -221,7 +222,7 @@ def _has_seals(path: Path) -> bool:
         return bool(Store(path).manifest.get("sealed"))
     return True
 
-
+# %% ../../nbs/weights/06_store.ipynb #b2367ee2
 def damaged_files(path: Path, reread: bool = False) -> Iterator[Path]:
     """A store's files that are missing or wrong. Tensors that look untouched are read only if `reread`."""
     try:
@@ -241,7 +242,7 @@ def is_whole(path: Path | None) -> bool:
     """Whether `path` is a store with nothing left to build or mend."""
     return path is not None and not any(damaged_files(path))
 
-
+# %% ../../nbs/weights/06_store.ipynb #ece6a447
 def _try_to_write(
     path: Path, is_stored: Callable[[], bool], form: Callable[[], tuple[Specs, Iterator[Tensor]]]
 ) -> None:
@@ -257,7 +258,7 @@ def _try_to_write(
         part.replace(path)
         _note_sound(path)
 
-
+# %% ../../nbs/weights/06_store.ipynb #5ee4639f
 def build_store(
     checkpoint: Checkpoint,
     slots: dict[str, Slot],  # What the model needs
@@ -284,13 +285,14 @@ def build_store(
 
     for stage in in_stages(checkpoint, needs, is_stored):
         for name in stage:
-            pulse.status["done"], done = done / total, done + math.prod(slots[name].shape)
+            heartbeat(done=done / total)
+            done += math.prod(slots[name].shape)
             try_to_store(name)
         while not all(map(is_stored, stage)):
             for name in stage:  # Its writer may have been killed
                 try_to_store(name)
             if size_seen != (size_seen := folder_bytes(path)):
-                pulse.beat()  # Another's progress is ours too
+                heartbeat()  # Another's progress is ours too
             time.sleep(0.05)
     for filename in _side_files(checkpoint):
         (path / filename).parent.mkdir(exist_ok=True)
@@ -316,7 +318,7 @@ def _stores_of(name: str, formats: Sequence[str]) -> Iterator[Store | Path]:
         if store.manifest["source"] in (name, str(user_path(name))) and store.format in formats:
             yield store
 
-
+# %% ../../nbs/weights/06_store.ipynb #da962519
 def _content(checkpoint: Checkpoint, revision: str) -> dict[str, str]:
     entries = hub_files(checkpoint.name, revision)
     return {e.path: e.blob_id for e in entries if is_side_file(e.path) or e.path in checkpoint.weight_files()}
@@ -331,7 +333,7 @@ def _at_stored_commit(checkpoint: Checkpoint, formats: Sequence[str]) -> Checkpo
                 return replace(checkpoint, revision=revision)
     return checkpoint
 
-
+# %% ../../nbs/weights/06_store.ipynb #638d1ec2
 def _open_store(path: Path) -> Checkpoint:
     for file in damaged_files(path):
         raise Damaged(

@@ -16,7 +16,7 @@ from typing import BinaryIO
 import torch
 import xxhash
 
-from ..ranks import pulse
+from ..ranks import heartbeat
 
 # %% ../../nbs/weights/00_writer.ipynb #5ae1aba2
 DTYPES = {"U8": torch.uint8, "BOOL": torch.bool, "I32": torch.int32, "I64": torch.int64, "F64": torch.float64}
@@ -56,7 +56,7 @@ def write_tensors(
     for piece in pieces:
         written += file.write(data := piece.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         state.update(data if sealed else b"")
-        pulse.beat()
+        heartbeat()
     if written != end:
         raise ValueError(f"{written} bytes were written where the header promises {end}.")
     if sealed:
@@ -85,7 +85,7 @@ def digest(*paths: Path) -> str:
         with path.open("rb") as file:
             while piece := file.read(2**22):
                 state.update(piece)
-                pulse.beat()
+                heartbeat()
     return state.hexdigest()
 
 # %% ../../nbs/weights/00_writer.ipynb #93b19880
