@@ -28,7 +28,7 @@ from ..data.audit import audit_text
 from ..data.tokenizer import write_tokenizer
 from ..errors import Refused, user_path
 from ..model import adapters
-from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters
+from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
 from ..model.attention import choose_attention
 from ..model.families import can_pack
 from ..parallel.assembly import assemble
@@ -133,6 +133,8 @@ def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
         if any(getattr(job.config, name) is not None for name in CHAT_OPTIONS):
             write_tokenizer(job.tokenizer(), job.base.checkpoint.folder, path)
     adapters.save_adapter(trained_parameters(model), adapter, path)
+    if this_rank() == 0:
+        write_adapter_config(adapter, path)
     from_all_ranks(None)  # So that any rank may read it at once
     return path
 

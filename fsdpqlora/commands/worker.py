@@ -27,13 +27,13 @@ from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_reco
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
+    CONFIG_FILE,
     AdapterConfig,
     file_name,
     fresh_values,
     save_adapter,
     saved_values,
     trained_parameters,
-    write_adapter_config,
 )
 from ..model.tensors import stored_tensors
 from ..model.vocabulary import untrained_tokens
@@ -115,7 +115,7 @@ def write_description(job: Job, adapter: AdapterConfig | None, folder: Path) -> 
     """All of a result but its weights. A run writes this first, so that a checkpoint can be used if it is killed."""
     source = job.base.checkpoint.folder
     if adapter:
-        write_adapter_config(adapter, folder)
+        write_json(folder / CONFIG_FILE, adapter)
         kept_as = {name: getattr(job.config, name) for name in FORMAT_OPTIONS}
         write_json(folder / BASE_FILE, {"format": 1, "store": job.base.store_path().name} | kept_as)
     if has_tokenizer(own := job.tokenizer_folder or source):

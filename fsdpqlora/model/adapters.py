@@ -159,7 +159,7 @@ def save_adapter(parameters: dict[str, Tensor], adapter: AdapterConfig, folder: 
         with safe_open(aside, "pt") as saved:
             if any(tuple(saved.get_slice(name).get_shape()) != shape for name, (_, shape) in specs.items()):
                 raise OSError(f"{folder / WEIGHTS_FILE} does not read back as it was written.")
-    write_adapter_config(adapter, folder)
+    write_json(folder / CONFIG_FILE, adapter)
 
 # %% ../../nbs/model/07_adapters.ipynb #be196803
 _KEPT_FIELDS = ["peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "fan_in_fan_out", "use_rslora"]
@@ -227,6 +227,8 @@ def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
     kept = {
         key: fields[key] for key in _KEPT_FIELDS if fields.get(key) or key == "lora_alpha" and key in fields
     } | found
+    if BASE_FILE in source.sizes and kept.keys() >= {"r", "lora_alpha"}:  # We wrote it
+        return kept, path
     checked = _peft_config(kept)
     return kept | {"r": checked.r, "lora_alpha": checked.lora_alpha}, path
 
