@@ -23,7 +23,7 @@ from transformers import PreTrainedModel
 from ..config import Config
 from ..errors import Refused
 from ..folder import write_json, written_aside
-from .families import block_linears, family_of, sees_images
+from .families import block_linears, family_of
 from .lora import Adapted
 from .skeleton import module_name, slots_of
 from ..ranks import this_rank, whole
@@ -59,7 +59,7 @@ def new_adapter(model: PreTrainedModel, config: Config) -> AdapterConfig:
         "target_modules": targets,
         "fan_in_fan_out": any(slot.transposed for slot in slots_of(model).values()),
     }
-    if sees_images(model.config):  # The vision tower has Linears of the same names
+    if family_of(model.config).towers:  # A tower has Linears of the same names
         adapter["target_modules"] = list(targeted(model, adapter))
     return adapter | {
         key: True for key, on in (("use_rslora", config.use_rslora), ("use_dora", "dora" in config.train_type)) if on

@@ -25,8 +25,8 @@ class Family:
     """The defaults suit nearly every decoder."""
 
     auto_class: Any = AutoModelForCausalLM
-    tower: str = ""  # The name of a vision tower, which stays frozen and is not quantized
-    projector: str = ""  # The name of the module after it, which is trained whole
+    towers: tuple[str, ...] = ()  # The names of its vision or audio towers, which stay frozen and are not quantized
+    projector: str = ""  # If we can give it pictures: the module after the tower, which is trained whole
     may_pack: bool = True  # If false, its examples are padded even though `can_pack` sees no obstacle
     # The Linears that `--lora_target_modules default` adapts
     query_value: tuple[str, ...] = ("q_proj", "v_proj", "qkv_proj", "query_key_value", "c_attn", "Wqkv")
@@ -34,7 +34,17 @@ class Family:
     outputs: tuple[str, ...] = ("o_proj", "out_proj", "c_proj", "dense", "down_proj", "dense_4h_to_h", "fc2", "fc_out")
 
 
-FAMILIES = {"llava": Family(AutoModelForImageTextToText, tower="vision_tower", projector="multi_modal_projector")}
+def _with_towers(*towers: str, **fields: Any) -> Family:
+    return Family(AutoModelForImageTextToText, towers, **fields)
+
+
+FAMILIES = {
+    "llava": _with_towers("vision_tower", projector="multi_modal_projector"),
+    **dict.fromkeys(["gemma3", "mistral3"], _with_towers("vision_tower")),
+    **dict.fromkeys(
+        ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], _with_towers("visual")
+    ),
+}
 
 # %% ../../nbs/model/00_families.ipynb #2d3251e8
 def family_of(config: Any) -> Family:
@@ -43,13 +53,13 @@ def family_of(config: Any) -> Family:
 
 
 def sees_images(config: Any) -> bool:
-    """Whether the model has a vision tower."""
-    return bool(family_of(config).tower)
+    """Whether we can train the model on pictures. Any other that has a tower is trained on text alone."""
+    return bool(family_of(config).projector)
 
 
 def in_tower(name: str) -> bool:
     """Whether a module or a tensor of this name is part of a vision tower."""
-    return any(family.tower in name.split(".") for family in FAMILIES.values() if family.tower)
+    return any(tower in name.split(".") for family in FAMILIES.values() for tower in family.towers)
 
 
 def starts_at_zero(name: str) -> bool:

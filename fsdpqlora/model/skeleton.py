@@ -40,11 +40,12 @@ def _check_config(folder: Path) -> None:
             f"transformers does not know the architecture {kind!r}, and we never run a checkpoint's own code. "
             "Upgrade transformers, or choose another model."
         )
-    if not FAMILIES.get(str(kind), Family()).tower and (
+    if not FAMILIES.get(str(kind), Family()).towers and (
         CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING or "vision_config" in fields
     ):
         raise Refused(
-            f"The architecture {kind!r} is neither a text-only causal language model nor LLaVA. Choose one that is."
+            f"The architecture {kind!r} is neither a text-only causal language model, nor one of those with a tower "
+            f"that we know: {', '.join(name for name in FAMILIES if FAMILIES[name].towers)}. Choose one that is."
         )
     if (
         fields.get("is_encoder_decoder")

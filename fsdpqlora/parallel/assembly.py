@@ -18,7 +18,15 @@ from ..config.settings import Settings
 from ..model.adapters import AdapterConfig, Values, adapt, targeted
 from ..model.attention import choose_attention
 from ..model.experts import QuantizedExperts
-from ..model.families import block_experts, block_linears, can_pack, family_of, find_blocks, sees_images
+from fsdpqlora.model.families import (
+    block_experts,
+    block_linears,
+    can_pack,
+    family_of,
+    find_blocks,
+    in_tower,
+    sees_images,
+)
 from ..model.lora import trained_later
 from ..model.skeleton import module_name, table_names
 from ..model.spec import ModelSpec
@@ -88,8 +96,13 @@ def mapped_model(store: Store, spec: ModelSpec, settings: Settings, trained: Val
     model, dtype = spec.skeleton(store.path), compute_dtype(settings.precision)
     tensors, tables = stored_tensors(model, spec, store, trained), table_names(model)
     frozen = {name for name in tensors.slots if trained or not tensors.is_trained(name)}
+    drops_towers = not sees_images(model.config)  # Text never reaches them, so they stay in the store
+    for tower in family_of(model.config).towers * drops_towers:
+        setattr(model.base_model, tower, None)
     for name, slot in tensors.slots.items():
         owner, _, attribute = name.rpartition(".")
+        if drops_towers and in_tower(name):
+            continue
         if name not in frozen:
             setattr(model.get_submodule(owner), attribute, trained_later(slot.shape, partial(tensors.initial, name)))
         elif not slot.quantized and name.removesuffix(".weight") not in tables:

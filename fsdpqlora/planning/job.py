@@ -37,7 +37,7 @@ from fsdpqlora.machine import (
     usable_cores,
 )
 from ..model.adapters import CONFIG_FILE, AdapterConfig, check_fits, open_adapter, saved_vocabulary
-from ..model.families import sees_images
+from ..model.families import in_tower, sees_images
 from ..model.names import ensure_store, names_on_disk
 from ..model.skeleton import skeleton, table_names
 from ..model.spec import ModelSpec, format_of, formats_for, new_spec, with_adapter
@@ -194,7 +194,7 @@ def open_base(
     skipped = (saved["quantization_config"].get("llm_int8_skip_modules") or []) if saved_format(folder) else None
     size = measure_model(spec.skeleton(folder) if spec.whole else model, spec, 4 if dtype == "float32" else 2, skipped)
     tables = [
-        name for name, module in model.named_modules() if hasattr(module, "num_embeddings") and "vision" not in name
+        name for name, module in model.named_modules() if hasattr(module, "num_embeddings") and not in_tower(name)
     ]
     positions = getattr(model.config, "max_position_embeddings", None) if len(tables) > 1 else None
     return Base(

@@ -25,6 +25,8 @@ from fsdpqlora.model.families import (
     dense_mlp,
     find_blocks,
     head_width,
+    in_tower,
+    sees_images,
 )
 from ..model.skeleton import slots_of, table_names
 from ..model.spec import ModelSpec
@@ -92,7 +94,7 @@ def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: 
             counts[index] += count
         elif slot.quantized and block is not None:
             frozen[block] += size
-        elif name not in tables:
+        elif name not in tables and (sees_images(model.config) or not in_tower(name)):
             other += count
     largest = max(math.prod(slot.shape[-2:]) for slot in slots.values() if slot.quantized)
     scales = max(math.prod(slot.shape) for slot in slots.values() if slot.quantized) * width / 32
@@ -141,7 +143,7 @@ def measure_model(
     kept += 2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (spec.adapter or {}).get("use_dora", False)
     norms = [p.numel() for name, p in blocks[largest].named_parameters() if p.ndim == 1 and name.endswith("weight")]
     needs_last_output = norms.count(hidden) > 2 or (spec.adapter or {}).get("use_dora")  # A norm follows, or a gain
-    tower = getattr(model.config, "vision_config", None)
+    tower = model.config.vision_config if sees_images(model.config) else None
     return ModelSize(
         blocks=len(blocks),
         hidden=hidden,

@@ -26,6 +26,7 @@ from fsdpqlora.testing.reference import (
 from fsdpqlora.testing.samples import (
     ARCHITECTURES,
     COLOURS,
+    WITH_TOWERS,
     colour_picture,
     colour_rows,
     llama_2_70b,

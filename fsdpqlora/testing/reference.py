@@ -75,7 +75,7 @@ def plain_stack(
     load_bitsandbytes()
     from peft import PeftModel
 
-    skipped = ["lm_head", "model.vision_tower", "model.multi_modal_projector"]
+    skipped = ["lm_head", "model.vision_tower", "model.visual", "model.multi_modal_projector"]
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=skipped
     )
