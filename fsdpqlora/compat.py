@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['flash_kernels', 'scale_in_place', 'op_overload', 'fully_shard', 'as_shard', 'mark_dynamic', 'on_compiling',
            'compile_errors', 'compiler_settings', 'record_allocations', 'dump_allocations', 'stack_config',
-           'ignored_tensors', 'float32_modules', 'expert_activation', 'delegates_attention', 'attention_name',
-           'set_attention', 'import_transformers', 'load_bitsandbytes', 'load_bitsandbytes_uncompiled',
-           'TorchDispatchMode', 'tree_leaves', 'tree_map_only']
+           'ignored_tensors', 'float32_modules', 'expert_activation', 'expert_norm', 'delegates_attention',
+           'attention_name', 'set_attention', 'without_timm', 'load_processor', 'import_transformers',
+           'load_bitsandbytes', 'load_bitsandbytes_uncompiled', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only']
 
 # %% ../nbs/04_compat.ipynb #37faf9c9
 import importlib
@@ -16,6 +16,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -102,7 +104,10 @@ def stack_config(with_stack: bool) -> Any:
 # %% ../nbs/04_compat.ipynb #902ce719
 def ignored_tensors(model: Any) -> list[str]:
     """Patterns for the tensors of a checkpoint that the model leaves out on purpose."""
-    return list(model._keys_to_ignore_on_load_unexpected or [])
+    return [
+        *(model._keys_to_ignore_on_load_unexpected or []),
+        *[r"\.timm_model\."] * (model.config.model_type == "gemma3n"),
+    ]
 
 
 def float32_modules(model: Any) -> list[str]:
@@ -112,7 +117,14 @@ def float32_modules(model: Any) -> list[str]:
 
 def expert_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     """The function between the two matmuls of a mixture's experts."""
-    return experts._apply_gate
+    if not hasattr(experts, "gate_up_proj"):
+        return lambda x: experts.act_fn(x)
+    return getattr(experts, "_apply_gate", None) or (lambda x: experts.act_fn(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
+
+
+def expert_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """The norm of the experts' outputs, if they have one. It also takes each row's expert."""
+    return experts._apply_post_expert_norm if getattr(experts, "has_post_expert_norm", False) else None
 
 
 def delegates_attention(model: Any) -> bool:
@@ -130,6 +142,42 @@ def attention_name(model: Any) -> str:
 def set_attention(model: Any, name: str) -> None:
     """Choose that function."""
     model.config.get_text_config()._attn_implementation = name
+
+# %% ../nbs/04_compat.ipynb #499d4d2f
+@contextmanager
+def without_timm() -> Iterator[None]:
+    """Within this, a model is built without any tower that timm would make."""
+    from transformers import AutoModel
+
+    def from_config(config: Any, **options: Any) -> nn.Module:
+        return nn.Module() if config.model_type == "gemma3n_vision" else original(config, **options)
+
+    original = AutoModel.from_config
+    with patch.object(AutoModel, "from_config", from_config):
+        yield
+
+# %% ../nbs/04_compat.ipynb #1eacd650
+def _pixtral_processor() -> Any:
+    module = "transformers.models.pixtral.{}_pixtral".format
+    if not find_spec("torchvision"):
+        sys.modules.setdefault(module("image_processing"), importlib.import_module(module("image_processing_pil")))
+    return importlib.import_module(module("processing")).PixtralProcessor
+
+
+def load_processor(folder: Path) -> Any:
+    """A model's processor for text and pictures."""
+    from transformers import AutoConfig, AutoProcessor, ProcessorMixin
+
+    def without_video(cls: Any) -> list[str]:
+        return [name for name in original(cls) if name != "video_processor"]
+
+    original = ProcessorMixin.get_attributes.__func__  # type: ignore[attr-defined]
+    with patch.object(ProcessorMixin, "get_attributes", classmethod(without_video)):
+        kind = _pixtral_processor() if AutoConfig.from_pretrained(folder).model_type == "mistral3" else AutoProcessor
+        processor = kind.from_pretrained(folder, trust_remote_code=False)
+        names = processor.get_attributes()
+    processor.get_attributes = lambda: names
+    return processor
 
 # %% ../nbs/04_compat.ipynb #02386ebe
 @contextmanager

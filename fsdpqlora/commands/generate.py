@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from .background import release, start_supervised
 from .checking import paths_to_check, self_checked
@@ -26,7 +27,8 @@ from ..config.options import CHAT_OPTIONS, GENERATE_OPTIONS
 from ..config.settings import Sampling, Settings
 from ..data.images import image_path
 from ..data.layouts import to_example
-from ..data.masks import ChatFormat
+from ..data.masks import ChatFormat, Masked
+from ..data.processors import expanded
 from ..data.tokenizer import load_tokenizer
 from ..errors import Refused, disk_errors_explained, printable
 from ..folder import RunFolder, Tail, append_record, write_json
@@ -51,7 +53,8 @@ def _serve(tuned: Tuned, settings: Settings, room: list[int], caller: int, folde
             if not is_alive(caller):
                 return
         request, reply = json.loads(path.read_text()), folder.path / f"reply{number}.jsonl"
-        pixels, sampling = vision.pixels(request["images"]) if vision else None, Sampling(**request["sampling"])
+        pixels = vision.inputs(request["images"], torch.tensor([request["ids"]])) if vision else None
+        sampling = Sampling(**request["sampling"])
         tokens = new_tokens(side(request["tuned"]), request["ids"], set(request["stops"]), sampling, settings, pixels)
         for piece in text_pieces(tokenizer, tokens):
             append_record(reply, {"text": piece})
@@ -101,7 +104,12 @@ def _weight_source(config: Config, resources: Resources) -> str:
 
 def _server(tuned: Tuned, config: Config, tokens: int) -> Server:
     weights = tuned.weights and (tuned.weights, tuned.weights.stat().st_mtime_ns)
-    key = (build_ahead(tuned.base, config), weights, vars(config) | dict.fromkeys(["model_name", *CHAT_OPTIONS]))
+    key = (
+        build_ahead(tuned.base, config),
+        weights,
+        tuned.base.spec.pictures,
+        vars(config) | dict.fromkeys(["model_name", *CHAT_OPTIONS]),
+    )
     if _servers and _servers[0].key == key and _servers[0].tokens >= tokens and _servers[0].folder.is_live():
         return _servers[0]
     release()
@@ -136,12 +144,17 @@ def _encoded(prompt: Any, image: Any, tools: Any, chat: ChatFormat, tuned: Tuned
         return {"ids": chat.tokenizer(prompt).input_ids, "images": []}
     turns, vision = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, tuned.base.vision
     example = to_example({"messages": turns, "image": image, "tools": tools}, Config("any"), bool(vision))[0]
-    placeholder, ids = (
-        vision.placeholder(chat.tokenizer) if vision else 0,
-        np.array(chat.prompt_ids(example.messages, example.tools)),
+    if not (vision and example.images):
+        return {"ids": chat.prompt_ids(example.messages, example.tools), "images": []}
+    paths, placeholder = (
+        [Path.cwd() / image_path(one, Path.cwd()) for one in example.images],
+        vision.placeholder(chat.tokenizer),
     )
-    ids = vision.widen(ids, ids < 0, placeholder)[0] if vision else ids
-    return {"ids": ids.tolist(), "images": [str(Path.cwd() / image_path(each, Path.cwd())) for each in example.images]}
+    prompt = Masked(chat.prompt_text(vision.marked(example.messages, chat.probe), example.tools), [])
+    ids = np.array(
+        chat.tokenizer(expanded(prompt, *vision.expansions(paths)[:2]).text, add_special_tokens=False).input_ids
+    )
+    return {"ids": vision.widen(ids, ids < 0, placeholder)[0].tolist(), "images": list(map(str, paths))}
 
 # %% ../../nbs/commands/09_generate.ipynb #63a02f38
 def _answer(server: Server, prompt: dict[str, list], sampling: Sampling, side: str | None, stream: bool) -> str:
@@ -161,7 +174,7 @@ def generate(
     prompt: Any,  # A text, a conversation, or a list of either
     compare: bool = False,  # Answer with both models, as {"base": ..., "tuned": ...}
     stream: bool = True,  # Print the text as it comes
-    image: Any = None,  # For LLaVA: a path or a PIL image, or a list of them
+    image: Any = None,  # For a model that takes pictures: a path or a PIL image, or a list of them
     tools: list | str | None = None,  # Those that the model may call, described as in the data
     **options: Any,  # The fields of `Sampling`, and how to use the machine
 ) -> Any:
@@ -177,6 +190,7 @@ def generate(
         _encoded(one, image, tools, chat, tuned) | {"stops": list(chat.stop_ids)}
         for one in (prompt if is_many else [prompt])
     ]
+    tuned = replace(tuned, base=tuned.base.with_pictures()) if any(one["images"] for one in prompts) else tuned
     tokens = max(len(one["ids"]) for one in prompts) + sampling.max_new_tokens
     if tuned.base.positions and tokens > tuned.base.positions:
         raise Refused(

@@ -30,7 +30,6 @@ from ..errors import Refused, user_path
 from ..model import adapters
 from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
 from ..model.attention import choose_attention
-from ..model.families import can_pack
 from ..parallel.assembly import assemble
 from ..planning.job import Job, find_resources, prepare, with_data
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, rank_count, this_rank
@@ -45,7 +44,7 @@ _MODEL_OPTIONS = [*FORMAT_OPTIONS, *CHAT_OPTIONS, "init_adapter", "train_embeddi
 _MODEL_OPTIONS += ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "device", "precision", "host_gib"]
 _MODEL_OPTIONS += ["context_length", "batch_size", "tokens_per_pass", "sharding_strategy", "weight_source", "compile"]
 _MODEL_OPTIONS += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
-_MODEL_OPTIONS += ["mlp_tile_tokens", "fast_paths"]
+_MODEL_OPTIONS += ["mlp_tile_tokens", "fast_paths", "lora_expert_rank"]
 _DATA_OPTIONS = ["dataset_samples", "dataset_subset", "dataset_split", "map_row", "image_folder", "train_on"]
 _DATA_OPTIONS += ["prompt_column", "response_column", "prompt_template", "text_column", "train_on_prompt"]
 _DATA_OPTIONS += ["num_epochs", "max_steps"]
@@ -104,6 +103,8 @@ def _with_data(model: Any, dataset: Any, options: dict[str, Any], allowed: list[
     job, settings = _loaded(model)
     command_config("any", options, allowed)
     job = with_data(make_config(job.config, dataset, **options), job.base, job.tokenizer_folder)
+    if job.base.spec.pictures:
+        raise Refused("`load_model` leaves this model's vision tower out, and the data has pictures. Use `train`.")
     say(audit_text(job.corpus)) if this_rank() == 0 else None
     return job, Trainer(model, job.config, settings, job.base.vision)
 
@@ -116,9 +117,13 @@ def batches(model: PreTrainedModel, dataset: Any, **options: Any) -> Iterator[di
         batch = trainer.batch(job.corpus, rows[this_rank() :: rank_count()])
         labels = torch.full_like(batch.ids, -100)
         labels.view(-1)[batch.predicting + 1] = batch.labels if batch.weight else -100  # A rank may have no example
-        pictures = {} if batch.pixels is None else {"pixel_values": batch.pixels}
         count = count_labels(job.corpus, rows) / rank_count()
-        yield {"input_ids": batch.ids, "labels": labels, "num_items_in_batch": count, "use_cache": False} | pictures
+        yield {
+            "input_ids": batch.ids,
+            "labels": labels,
+            "num_items_in_batch": count,
+            "use_cache": False,
+        } | batch.pictures
 
 # %% ../../nbs/commands/11_pieces.ipynb #8c39cd35
 def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
@@ -150,7 +155,7 @@ def fit(
     (job, trainer), history, attention = _with_data(model, dataset, options, _FIT_OPTIONS), [], attention_name(model)
     state = new_state(trained_parameters(model), job.config.wd, job.config.optimizer)
     callbacks = [lambda _, metrics: history.append(metrics), *callbacks]
-    choose_attention(model, can_pack(model), flash="attention" not in trainer.settings.plain_paths)
+    choose_attention(model, job.base.size.packed, flash="attention" not in trainer.settings.plain_paths)
     try:
         schedule = job.schedule(rank_count())
         train_loop(replace(trainer, objective=objective), state, job.corpus, schedule, job.held_out, callbacks)

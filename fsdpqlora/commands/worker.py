@@ -153,7 +153,7 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, Tra
     if initial and spec.order:
         _check_expansion(initial, job.base, store)
     values = saved_values(initial) if initial else fresh_values(config.seed)
-    model = assemble(store, spec, values, settings, notify=partial(_notify, folder))
+    model = assemble(store, spec, values, settings, job.base.size.packed, notify=partial(_notify, folder))
     if config.verbose:
         _notify(folder, f"{settings}\n{model}")
     if this_rank() == 0:

@@ -17,7 +17,7 @@ from ..errors import Refused, user_path
 Auto = Literal["auto"]
 _AT_LEAST = dict.fromkeys(["batch_size", "gradient_accumulation_steps", "num_epochs", "lora_rank", "hang_seconds"], 1)
 _AT_LEAST |= dict.fromkeys(["dataset_samples", "eval_steps", "save_steps", "tokens_per_pass"], 1)
-_AT_LEAST |= dict.fromkeys(["num_nodes", "active_steps", "profiling_frequency"], 1)
+_AT_LEAST |= dict.fromkeys(["lora_expert_rank", "num_nodes", "active_steps", "profiling_frequency"], 1)
 _AT_LEAST |= dict.fromkeys(["node_rank", "wait_steps", "warmup_steps", "repeat"], 0)
 _AT_LEAST |= {"context_length": 2, "gpu_blocks": 0, "mlp_tile_tokens": 0, "price_per_hour": 0, "wd": 0, "seed": 0}
 
@@ -72,7 +72,7 @@ class Config:
     lora_rank: int = 64  # Rank of each adapter
     lora_alpha: float = 16  # Adapters are scaled by alpha / rank
     lora_dropout: float = 0.0  # Dropout on the adapters' input
-    lora_target_modules: str | list[str] = "all"  # `all` Linears, `default` (query and value), or names: q_proj,up_proj
+    lora_target_modules: str | list[str] = "all"  # Any of: `all` Linears, `experts`, `default` (q and v), names
     init_adapter: str | None = None  # Start from this PEFT LoRA adapter, with its rank, alpha and targets
 
     batch_size: int = 1  # Examples per rank
@@ -157,6 +157,7 @@ class Config:
     chat_template: str | None = None  # In place of the model's: a Jinja file, or another model's name or folder
     chat_template_kwargs: dict | None = None  # The template's options as JSON, such as {"enable_thinking": false}
     weight_format: str | None = None  # Of the frozen weights, in place of NF4: fp4, or another of `FORMATS`
+    lora_expert_rank: int | None = None  # Rank of each expert's adapter, if those are targeted (`lora_rank`)
 
     def __post_init__(self) -> None:
         parse_fields(self)

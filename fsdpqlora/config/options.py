@@ -82,6 +82,7 @@ def needless(config: Config) -> list[str]:
     """A line for each option that was set and changes nothing."""
     kind, cycles = config.train_type, config.profile
     adapter_options = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora"]
+    adapter_options += ["lora_expert_rank"]
     idle = [
         (["save_model"], True, "the result is always saved"),
         (["low_memory"], True, "no process ever holds the model"),

@@ -8,7 +8,7 @@ __all__ = ['Schedule', 'make_schedule', 'pass_tokens', 'deal', 'Batch', 'collate
 # %% ../../nbs/data/11_batching.ipynb #1c1262ec
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -87,6 +87,7 @@ class Batch:
     pixels: Tensor | None = None  # The rows' pictures, in order
     host_ids: Tensor | None = None  # `ids` again, for an embedding that stays on the host
     label_counts: list[int] | None = None  # How many of the labels are each example's
+    pictures: dict[str, Tensor] = field(default_factory=dict)  # The model's arguments for them
 
 
 def collate(rows: Sequence[Row], packed: bool = True, device: str = "cpu", pixels: Tensor | None = None) -> Batch:
@@ -108,4 +109,5 @@ def collate(rows: Sequence[Row], packed: bool = True, device: str = "cpu", pixel
     ids, positions, predicting, labels = (to_device(tensor, device) for tensor in on_host)
     pixels = None if pixels is None else to_device(pixels, device)
     counts = [int(mask.sum()) for _, mask in rows]
-    return Batch(ids, positions, lengths, predicting, labels, weight, pixels, on_host[0], counts)
+    pictures = {} if pixels is None else {"pixel_values": pixels}
+    return Batch(ids, positions, lengths, predicting, labels, weight, pixels, on_host[0], counts, pictures)

@@ -23,8 +23,9 @@ import numpy as np
 import xxhash
 
 from ..config import Config
-from .images import Vision
+from .images import Vision, image_root
 from .masks import ChatFormat, Masked, Row, is_reply, tokenize
+from .processors import expanded
 from .repairs import SPOILING
 from .sources import Sourced, is_path, read_examples
 from .tokenizer import chat_options
@@ -132,14 +133,12 @@ class _Tally:
 _NOTHING = "dropped: nothing to learn (no reply, or an empty one)"
 
 
-def _fitted(row: Row, source: Sourced, context: int, tally: _Tally, vision: Vision | None) -> Iterator[Row]:
+def _fitted(row: Row, source: Sourced, context: int, tally: _Tally) -> Iterator[Row]:
     ids, trained = row
     if not trained.any():
         tally.note(_NOTHING, source)
         return
     tally.lengths[len(ids)] += 1
-    if vision:  # A picture is never cut in two
-        context -= int((ids[:context] == vision.token).sum()) % vision.tokens
     if len(ids) <= context:
         yield row
     elif not source.example.messages:
@@ -190,7 +189,7 @@ def _masked(source: Sourced, chat: ChatFormat, config: Config, tally: _Tally) ->
         tally.note(note, source)
     return examples
 
-# %% ../../nbs/data/09_corpus.ipynb #5a73340d
+# %% ../../nbs/data/09_corpus.ipynb #2e492b3e
 def _batches(sources: Iterable[Sourced]) -> Iterator[list[Sourced]]:
     batch: list[Sourced] = []
     size = 0
@@ -201,26 +200,52 @@ def _batches(sources: Iterable[Sourced]) -> Iterator[list[Sourced]]:
             batch, size = [], 0
     yield from [batch] if batch else []
 
-
+# %% ../../nbs/data/09_corpus.ipynb #6d3f7925
 Placed = tuple[Row, str, int, list[str]]  # With its file, line and pictures
 
 
+def _with_pictures(
+    item: Sourced, chat: ChatFormat, config: Config, tally: _Tally, vision: Vision | None
+) -> list[tuple[Masked, list[int]]]:
+    """A row's examples, each with how many image tokens its pictures have."""
+    if not (vision and item.example.images):
+        return [(one, []) for one in _masked(item, chat, config, tally)]
+    item.example.messages = vision.marked(item.example.messages, chat.probe)
+    examples = _masked(item, chat, config, tally)
+    try:
+        mark, texts, counts = vision.expansions([image_root(config) / name for name in item.example.images])
+        return [(expanded(one, mark, texts), counts[: one.text.count(mark)]) for one in examples]
+    except Refused as error:
+        raise Refused(f"In {item.place} {item.number}, {error}") from None
+
+
+def _whole_pictures(item: Sourced, places: np.ndarray, counts: list[int], context: int) -> tuple[int, list[str]]:
+    """The context that cuts no picture in two, and the pictures within it. `places` are those of the image tokens."""
+    if len(places) != (ends := np.cumsum([0, *counts]))[-1]:
+        raise Refused(
+            f"In {item.place} {item.number}, the text has an image token with no picture. Remove or reword it."
+        )
+    n_whole = int((places[ends[1:] - 1] < context).sum())
+    return min([context, *places[ends[n_whole] :][:1]]), item.example.images[:n_whole]
+
+# %% ../../nbs/data/09_corpus.ipynb #6e7f9346
 def _tokenized(
     source: Any, config: Config, tokenizer: Any, tally: _Tally, vision: Vision | None, day: date
 ) -> Iterator[Placed]:
     placeholder, chat = vision.placeholder(tokenizer) if vision else 0, ChatFormat(tokenizer, day)
     tally.unknown_tags = chat.unknown_tags
     for batch in _batches(read_examples(source, config, bool(vision))):
-        pairs = [(item, one) for item in batch for one in _masked(item, chat, config, tally)]
-        texts, spans, seams = ([getattr(one, name) for _, one in pairs] for name in ("text", "spans", "seam"))
-        for (item, _), row in zip(pairs, tokenize(tokenizer, texts, spans, seams), strict=True):
+        found = [(item, *pair) for item in batch for pair in _with_pictures(item, chat, config, tally, vision)]
+        texts, spans, seams = ([getattr(one, name) for _, one, _ in found] for name in ("text", "spans", "seam"))
+        for (item, _, counts), row in zip(found, tokenize(tokenizer, texts, spans, seams), strict=True):
             if item.example.tokens:
                 ids, trained = np.array(item.example.tokens[0], np.int32), np.array(item.example.tokens[1], bool)
                 row = ids, (trained | config.train_on_prompt) & (np.arange(len(ids)) > 0)
-            row = vision.widen(*row, placeholder) if vision else row
-            for piece in _fitted(row, item, config.context_length, tally, vision):
-                n_images = (piece[0] == vision.token).sum() // vision.tokens if vision else 0
-                yield piece, item.place, item.number, item.example.images[:n_images]
+            context, images = config.context_length, list[str]()
+            if vision:
+                row = vision.widen(*row, placeholder)
+                context, images = _whole_pictures(item, np.flatnonzero(row[0] == vision.token), counts, context)
+            yield from ((piece, item.place, item.number, images) for piece in _fitted(row, item, context, tally))
 
 
 def _dummy(config: Config, vocabulary: int, tally: _Tally) -> Iterator[Placed]:
@@ -315,6 +340,10 @@ def build_corpus(
         key.update(day.isoformat().encode() * ("strftime_now" in str(tokenizer.chat_template)))
         for item in read_examples(source, config, bool(vision)):
             key.update(item.serialized + f"{item.place}{item.number}{item.unused}".encode())
+            if vision and not vision.size and item.example.images:  # A picture's size decides its tokens
+                key.update(
+                    repr(vision.expansions([image_root(config) / name for name in item.example.images])[1]).encode()
+                )
         rows, added = _tokenized(source, config, tokenizer, tally, vision, day), tokenizer.added_tokens_decoder
         added.pop(vision and vision.token, None)  # A picture takes its place, so its row is never read
     path = home() / "tokens" / key.hexdigest()

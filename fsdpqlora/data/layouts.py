@@ -256,7 +256,7 @@ def _mark_images(messages: list[Message], count: int) -> None:
     marks, users = sum(turn["content"].count(IMAGE) for turn in messages), [t for t in messages if t["role"] == "user"]
     if not marks and users:
         users[0]["content"] = (IMAGE + "\n") * count + users[0]["content"]
-    elif marks != count:
+    elif marks != count and (count or any(IMAGE in turn["content"].splitlines() for turn in messages)):  # Or it is HTML
         raise Refused(f"there are {count} pictures and {marks} {IMAGE} marks. Give one mark for each picture.")
 
 
@@ -303,7 +303,7 @@ def to_example(
     parts = {part: cells[column] for part, column in layout.items()}
     unused = [column for column in cells if column not in layout.values() and as_text(cells[column])]
     if "text" in parts or "input_ids" in parts:
-        if read.images or sees_images and IMAGE in as_text(parts.get("text")):
+        if read.images or sees_images and IMAGE in as_text(parts.get("text")).splitlines():
             raise Refused("a picture needs a prompt and a reply, not plain text. Name those columns.")
         return _from_text(as_text(parts["text"])) if "text" in parts else _from_tokens(parts), unused
     example = _conversation(parts, config.prompt_template, read)

@@ -301,13 +301,17 @@ class ChatFormat(ChatTemplate):
 
     def prompt_ids(self, messages: list[Message], tools: list | None = None, options: dict | None = None) -> list[int]:
         """What the model is given to answer."""
+        return self.tokenizer(self.prompt_text(messages, tools, options), add_special_tokens=False).input_ids
+
+    def prompt_text(self, messages: list[Message], tools: list | None = None, options: dict | None = None) -> str:
+        """The same, as text."""
         chat, example = self._prepared(Example(messages, tools=tools, options=options or {}))
 
         def attempt(one: Example) -> tuple[str, set[str]]:
             text = chat.render(one.messages, one.tools, add_generation_prompt=True)
             return text, {kind for turn in one.messages for kind in lost_pieces(turn, text)}
 
-        return self.tokenizer(_repaired(example, attempt)[0], add_special_tokens=False).input_ids
+        return _repaired(example, attempt)[0]
 
     def replies(self, example: Example) -> tuple[str, list[Span]]:
         """The text and the trained spans of a conversation's last example."""

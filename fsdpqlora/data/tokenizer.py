@@ -151,6 +151,10 @@ def write_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:
     write_json(config := folder / "tokenizer_config.json", _portable_config(read_json(config), tokenizer))
     if isinstance(tokenizer.chat_template, str):  # This file would hide any named templates
         (folder / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
-    for name in ("tokenizer.model", *PROCESSOR_FILES):  # llama.cpp's converter reads SentencePiece's own file
+    for name in (
+        "tokenizer.model",
+        "video_preprocessor_config.json",
+        *PROCESSOR_FILES,
+    ):  # llama.cpp's converter reads SentencePiece's own file
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .merge import Merger, write_model
+from .merge import Merger, saving_order, write_model
 from ..folder import RunFolder
 from ..model.adapters import file_name
 from ..ownership import is_weights, own_results, publishing
@@ -34,7 +34,7 @@ def save_model(
 
     merger = Merger(base, gathered)
     if this_rank() != 0:
-        for name in filter(merger.tensors.is_trained, merger.tensors.slots):
+        for name in filter(merger.tensors.is_trained, saving_order(merger)):
             gathered(file_name(name))
         return
     old = [path for path in own_results(folder) if is_weights(path) or path.name == "config.json"]

@@ -65,8 +65,8 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
     Placement(values, first, placed=placed).place(model, "")
     for layer in (module for module in model.modules() if isinstance(module, QuantizedLinear)):
         layer.fused = "matmul" not in settings.plain_paths
-    follow_blocks(list(blocks.values()), on_cpu=not room)
-    stream_blocks(list(blocks.values())[: max(0, len(blocks) - sum(room))], settings, first)
+    follow_blocks(list(blocks.values()), on_cpu=not room, with_experts=False)
+    stream_blocks(list(blocks.values())[: max(0, len(blocks) - sum(room))], settings, first, with_experts=False)
     return model
 
 # %% ../../nbs/inference/01_generate.ipynb #7a993003
@@ -86,7 +86,7 @@ def new_tokens(
     stops: set[int],
     sampling: Sampling,
     settings: Settings,
-    pixels: Tensor | None = None,
+    pixels: Tensor | dict[str, Tensor] | None = None,  # The prompt's pictures, or `Vision.inputs` of them
 ) -> Iterator[int]:
     """The reply's tokens, without its stop token."""
     dtype, processors = compute_dtype(settings.precision), _processors(sampling)
@@ -95,8 +95,10 @@ def new_tokens(
     generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
     # transformers is renaming this argument
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    inputs = {"pixel_values": pixels} if isinstance(pixels, Tensor) else pixels or {}
+    model.base_model.rope_deltas = None  # Qwen remembers how far the last prompt's pictures moved the positions
     for _ in range(sampling.max_new_tokens):
-        pictures = {"pixel_values": pixels.to(settings.device)} if pixels is not None and cache is None else {}
+        pictures = {name: tensor.to(settings.device) for name, tensor in inputs.items() if cache is None}
         with torch.autocast(settings.device, dtype, enabled=dtype != torch.float32):
             output = model(input_ids=unseen, use_cache=True, logits_to_keep=1, **{cache_name: cache}, **pictures)
         scores, cache = processors(ids, output.logits[:, -1].float()), output.get(cache_name)

@@ -24,8 +24,9 @@ from ..data.tokenizer import has_tokenizer
 from ..errors import Refused
 from ..folder import RunFolder, read_versioned
 from ..model.adapters import BASE_FILE, CONFIG_FILE, Values, file_name, open_adapter, saved_values
+from ..model.experts import ExpertAdapter
 from ..model.lora import Adapted
-from ..model.names import published_names
+from ..model.names import ModelWeights
 from ..model.spec import ModelSpec
 from ..model.vocabulary import TokenRows
 from ..ownership import has_result, replaced_run
@@ -50,13 +51,12 @@ class Tuned:
         """The trained tensors."""
         if not (self.weights and (self.weights / "config.json").exists()):
             return saved_values(trained_tensors(self.weights) if self.weights else {})
-        result = open_checkpoint(self.weights)
-        names = published_names(self.base.skeleton)
-        sources = {file_name(name): found for name, found in names.items()}
-        return lambda name, like: read_joined(result, sources[name], like.shape)
+        result = ModelWeights(open_checkpoint(self.weights), self.base.skeleton)
+        return lambda name, like: result.read(name.removeprefix(file_name("")))
 
     def load(self, settings: Settings, pack: bool = True) -> PreTrainedModel:
         """This rank's part of the model."""
+        pack = pack and self.base.size.packed
         return assemble(self.base.store(settings.device), self.base.spec, self.values(), settings, pack, training=False)
 
 # %% ../../nbs/inference/00_tuned.ipynb #6b539c83
@@ -72,7 +72,7 @@ def read_joined(checkpoint: Checkpoint, names: list[str], shape: Sequence[int]) 
 def set_adapter(model: PreTrainedModel, enabled: bool) -> None:
     """Switch a model's adapter on or off."""
     for module in model.modules():
-        if isinstance(module, Adapted | TokenRows):
+        if isinstance(module, Adapted | ExpertAdapter | TokenRows):
             module.enabled = enabled
 
 
@@ -81,7 +81,7 @@ def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callab
     loaded: dict[bool, PreTrainedModel] = {}
     bare = replace(
         tuned,
-        base=replace(tuned.base, spec=ModelSpec(tuned.base.spec.format, vocabulary=tuned.base.spec.vocabulary)),
+        base=replace(tuned.base, spec=replace(tuned.base.spec, adapter=None, whole=[], order=[])),
         weights=None,
     )
 
@@ -103,6 +103,7 @@ def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     name, trained_on = model_name or record["config"]["model_name"], record["model"]
     kept = record.get("recipe", {"format": "nf4", "whole": [], "order": []})  # Format 1 knew only NF4 with an adapter
     spec = ModelSpec(kept["format"], record["adapter"], kept["whole"], kept["order"], kept.get("vocabulary"))
+    spec = replace(spec, pictures=kept.get("pictures", False))
     base = open_base(Config(name), spec, trained_on["revision"], store=trained_on["store"])
     if (found := base.store_path().name) != trained_on["store"]:
         raise Refused(

@@ -70,8 +70,13 @@ def flash_attention(
     host_offsets: Tensor,
     scale: float,
     window: int,  # How many keys a query sees; 0 is all
+    sinks: Tensor | None = None,  # For each head, the score of one more key, whose value is zero
 ) -> tuple[Tensor, Tensor]:
     """Causal attention within each example, and its log-sum-exp as [heads, tokens]."""
+    if sinks is not None:
+        output, without = flash_attention(q, k, v, offsets, host_offsets, scale, window)
+        logsumexp = torch.logaddexp(without, sinks.float()[:, None])
+        return output.mul_((without - logsumexp).exp().T[..., None]), logsumexp
     if not q.is_cpu:
         bounds, options = _cuda_arguments(offsets, host_offsets, scale, window)
         output, logsumexp, *_ = flash_kernels.cuda(q, k, v, *bounds, False, **options)
@@ -124,13 +129,18 @@ def _gradient_shapes(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, offsets, host_offsets, ctx.scale, ctx.window = inputs
+    q, k, v, offsets, host_offsets, ctx.scale, ctx.window, sinks = inputs
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(q, k, v, *output, offsets, host_offsets)
+    ctx.save_for_backward(q, k, v, *output, offsets, host_offsets, sinks)
 
 
 def _backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
-    return *flash_attention_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.window), None, None, None, None
+    (*saved, sinks), grad_sinks = ctx.saved_tensors, None
+    if sinks is not None and ctx.needs_input_grad[-1]:
+        output, logsumexp = saved[3:5]
+        grad_sinks = -((sinks[:, None] - logsumexp).exp() * (grad.float() * output).sum(dim=2).T).sum(dim=1)
+    gradients = *flash_attention_backward(grad, *saved, ctx.scale, ctx.window), None, None, None, None, grad_sinks
+    return gradients[: len(ctx.needs_input_grad)]  # torch leaves out an argument that has its default
 
 
 flash_attention.register_autograd(_backward, setup_context=_save)

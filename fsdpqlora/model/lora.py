@@ -48,6 +48,7 @@ class Adapted(nn.Module):
         self.lora_B = nn.Linear(rank, base_layer.out_features, bias=False, device="meta")
         # A copy of the layer keeps all of its rows when FSDP shards the layer itself
         stored = {name: getattr(base_layer, name).data for name in base_layer.part_names}
+        stored |= {} if base_layer.columns is None else {"columns": base_layer.columns}
         unsharded = (
             QuantizedLinear(stored, (base_layer.out_features, base_layer.in_features), format=base_layer.format)
             if dora
@@ -71,6 +72,7 @@ class Adapted(nn.Module):
     def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
         base, adapter = self.base_layer, (self.lora_A.weight, self.lora_B.weight, self.scaling)
         weight = base.codes, getattr(base, "scales", None), base.format, 0, base.out_features
+        x = base.in_order(x)
         with saved_first(dropped):
             return quantized_matmul(x, *weight, *adapter, None if dropped is x else dropped)
 

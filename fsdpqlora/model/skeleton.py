@@ -24,36 +24,56 @@ from transformers import (
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
+from ..compat import without_timm
 from ..errors import Refused
-from .families import FAMILIES, Family, block_experts, block_linears, family_of, has_usual_experts
+from fsdpqlora.model.families import (
+    FAMILIES,
+    Family,
+    block_experts,
+    block_linears,
+    expert_weights,
+    family_of,
+    find_blocks,
+    inputs_first,
+)
 from ..moved import moved_names
 from ..weights.prequantized import saved_format
 from ..weights.shards import read_json
 from ..weights.store import Slot
 
-# %% ../../nbs/model/01_skeleton.ipynb #305c3fc9
+# %% ../../nbs/model/01_skeleton.ipynb #ebebd2fd
 def _check_config(folder: Path) -> None:
     fields = read_json(folder / "config.json")
-    kind = fields.get("model_type")
+    kind, family = fields.get("model_type"), FAMILIES.get(str(fields.get("model_type")), Family())
     if kind not in CONFIG_MAPPING:
         raise Refused(
             f"transformers does not know the architecture {kind!r}, and we never run a checkpoint's own code. "
             "Upgrade transformers, or choose another model."
         )
-    if not FAMILIES.get(str(kind), Family()).towers and (
-        CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING or "vision_config" in fields
-    ):
+    if family.refusal:
+        raise Refused(f"The architecture {kind!r} {family.refusal}. Choose another model.")
+    if not family.towers and (CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING or "vision_config" in fields):
         raise Refused(
             f"The architecture {kind!r} is neither a text-only causal language model, nor one of those with a tower "
             f"that we know: {', '.join(name for name in FAMILIES if FAMILIES[name].towers)}. Choose one that is."
         )
-    if (
-        fields.get("is_encoder_decoder")
-        or CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING
-        and not fields.get("is_decoder")
-    ):
+    is_encoder = (
+        CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING or fields.get("is_decoder") is False and "bert" in kind
+    )
+    if fields.get("is_encoder_decoder") or is_encoder and not fields.get("is_decoder"):
         raise Refused(f"The architecture {kind!r} reads text in both directions. Choose a causal language model.")
     saved_format(folder)
+
+# %% ../../nbs/model/01_skeleton.ipynb #b7461af2
+def _check_structure(model: PreTrainedModel) -> None:
+    head, blocks, reason = model.get_output_embeddings(), find_blocks(model).values(), ""
+    weights = [id(weight) for block in blocks for weight in block.parameters() if weight.ndim > 1]
+    if not isinstance(head, nn.Linear) or dict(head.named_parameters()).keys() - {"weight", "bias"}:
+        reason = "has a head that is more than a Linear"
+    if len(set(weights)) < len(weights):
+        reason = "shares weights between its blocks, which are sharded one by one"
+    if reason:
+        raise Refused(f"The architecture {model.config.model_type!r} {reason}. Choose another model.")
 
 # %% ../../nbs/model/01_skeleton.ipynb #6c2e3912
 def skeleton(folder: Path, order: Sequence[int] = (), vocabulary: int | None = None) -> PreTrainedModel:
@@ -64,18 +84,18 @@ def skeleton(folder: Path, order: Sequence[int] = (), vocabulary: int | None = N
     """
     _check_config(folder)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    vars(config).pop("quantization_config", None)
     text = config.get_text_config()
+    for own in (config, text):
+        vars(own).pop("quantization_config", None)
     if vocabulary:
         text.vocab_size = vocabulary
     if order:
         text.update(deepened(vars(text), text.num_hidden_layers, order) | {"num_hidden_layers": len(order)})
     kind = family_of(config).auto_class
-    with init_empty_weights(include_buffers=False), no_init_weights():
+    with init_empty_weights(include_buffers=False), no_init_weights(), without_timm():
         model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
     model.tie_weights()
-    if not all(map(has_usual_experts, block_experts(model).values())):
-        raise Refused(f"The architecture {config.model_type!r} lays its experts out unusually. Choose another.")
+    _check_structure(model)
     return model.requires_grad_(False).eval()
 
 
@@ -88,12 +108,16 @@ def deepened(fields: dict[str, Any], depth: int, order: Sequence[int]) -> dict[s
 def slots_of(model: PreTrainedModel) -> dict[str, Slot]:
     """Every tensor that a skeleton needs."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
+    if is_tied(model):  # Whichever of the two comes first, the embedding is the one that is saved
+        head, embedding = (module_name(model, t) for t in (model.get_output_embeddings(), model.get_input_embeddings()))
+        unique = unique - {f"{head}.weight"} | {f"{embedding}.weight"}
     slots = {name: Slot(tuple(tensor.shape)) for name, tensor in model.state_dict().items() if name in unique}
     for name in block_linears(model):
         module = model.get_submodule(name)
         slots[f"{name}.weight"] = Slot(tuple(module.weight.shape), True, isinstance(module, Conv1D))
     for prefix, experts in block_experts(model).items():
-        slots |= {name: Slot(tuple(weight.shape), True) for name, weight in experts.named_parameters(prefix)}
+        for name, weight in expert_weights(experts).items():
+            slots[f"{prefix}.{name}"] = Slot(tuple(weight.shape), True, inputs_first(experts))
     return slots
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..kernels.formats import Parts, dequantize, group_count, quantize
+from ..kernels.formats import Parts, group_count, quantize
 from .adapters import Values, file_name
 from .families import starts_at_zero
 from .skeleton import slots_of, table_names
@@ -36,7 +36,7 @@ class ModelTensors:
         self.spec, self.read_stored, self.trained = spec, read_stored, trained
         self.slots, self.blocks, tables = slots_of(model), blocks_name(model), table_names(model)
         self.aliases = {f"{tables[-1]}.weight": f"{tables[0]}.weight"} if was_tied else {}
-        self.parameters = {name for name, _ in model.named_parameters()}
+        self.parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
 
     def is_trained(self, name: str) -> bool:
         """Whether the model spec trains this tensor itself."""
@@ -50,6 +50,9 @@ class ModelTensors:
         """`codes` and any `scales`, or `values`, mapped."""
         if not (self.trained and self.is_trained(name)):
             parts = self.read_stored(self.stored_name(name))
+            if "codes" in parts and not self.slots[name].quantized:  # An earlier release quantized more routers
+                layer = QuantizedLinear(parts, self.slots[name].matrix, format=self.spec.format)
+                return {"values": torch.cat([rows for _, rows in layer.pieces(torch.empty(0))])}
             is_resized = self.spec.vocabulary and "values" in parts and parts["values"].shape != self.slots[name].shape
             return {"values": _resized(parts["values"], self.slots[name].shape[0])} if is_resized else parts
         return as_parts(
@@ -59,7 +62,8 @@ class ModelTensors:
     def linear(self, name: str, bias: Tensor | None = None, shards: int = 1) -> QuantizedLinear:
         """A quantized tensor as a layer. The store's spare rows make every shard equal."""
         n_rows = group_count(math.prod(self.slots[name].shape))
-        parts = {key: part[: n_rows + -n_rows % shards] for key, part in self.read(name).items()}
+        rows = slice(n_rows + -n_rows % shards)
+        parts = {key: part if key == "columns" else part[rows] for key, part in self.read(name).items()}
         return QuantizedLinear(parts, self.slots[name].matrix, bias, self.spec.format)
 
     def initial(self, name: str) -> Tensor:
@@ -69,9 +73,11 @@ class ModelTensors:
             return torch.zeros(slot.shape)
         if "values" in (parts := self.read(name)):
             return parts["values"]
-        flat = dequantize(parts, torch.float32, self.spec.format) if "scales" in parts else parts["codes"].view(-1)
-        matrix = flat[: math.prod(slot.shape)].view(slot.matrix)
-        return matrix.T if slot.transposed else matrix.view(slot.shape)
+        if "scales" in parts:
+            matrix = torch.cat([rows for _, rows in self.linear(name).pieces(torch.empty(0))])
+        else:
+            matrix = parts["codes"].view(-1)[: math.prod(slot.shape)]
+        return matrix.view(*slot.shape[:-2], -1, slot.matrix[1]).mT if slot.transposed else matrix.view(slot.shape)
 
 # %% ../../nbs/model/09_tensors.ipynb #9afb3ce1
 def _resized(table: Tensor, n_rows: int) -> Tensor:
@@ -82,7 +88,7 @@ def _resized(table: Tensor, n_rows: int) -> Tensor:
 
 def as_parts(tensor: Tensor, slot: Slot) -> Parts:
     """A whole tensor in the form that a `plain` store has."""
-    return quantize(tensor.T if slot.transposed else tensor, "plain") if slot.quantized else {"values": tensor}
+    return quantize(tensor.mT if slot.transposed else tensor, "plain") if slot.quantized else {"values": tensor}
 
 
 def stored_tensors(

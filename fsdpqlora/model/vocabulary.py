@@ -76,7 +76,10 @@ class Head(nn.Module):
     def __init__(self, table: Tensor | Embedding, bias: Tensor | None = None) -> None:
         super().__init__()
         self.tied_to = [table] if isinstance(table, Embedding) else []  # In a list, so that it is no child of ours
-        self.weight, self.bias = None if self.tied_to else table, bias
+        self.is_trained = isinstance(table, nn.Parameter)
+        self.frozen, self.bias = None if self.tied_to or self.is_trained else table, bias
+        # Some models cast their hidden states to `weight.dtype`, which must not be that of a mapped table
+        self.weight = table if self.is_trained else torch.empty(0)
         self.token_adapter: TokenRows | None = None
         self.stand_in: Tensor | None = None
         self.hidden: Tensor | None = None
@@ -84,7 +87,7 @@ class Head(nn.Module):
     @property
     def table(self) -> Tensor:
         """A row for each token."""
-        return self.tied_to[0].weight if self.tied_to else self.weight
+        return self.tied_to[0].weight if self.tied_to else self.weight if self.is_trained else self.frozen
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.stand_in is None:

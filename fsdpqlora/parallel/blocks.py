@@ -27,7 +27,7 @@ from .checkpointing import run_in_tiles, run_keeping
 from .compiling import Compiled
 from .link import link_to
 from .offload import ActivationOffload
-from .streaming import before_backward, is_packed_part
+from .streaming import before_backward, packed_parts
 from ..ranks import compute_dtype, heartbeat, local
 from ..weights.linear import QuantizedLinear
 
@@ -95,15 +95,18 @@ def _touch(tensors: list[Tensor]) -> None:
         tensor.view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE].max(initial=0)
 
 
-def mapped_rows(block: nn.Module) -> list[Tensor]:
+def mapped_rows(block: nn.Module, with_experts: bool = True) -> list[Tensor]:
     """This rank's rows of a placed block that are still in the store, if they are many enough to matter."""
-    rows = [local(parameter.detach()) for name, parameter in block.named_parameters() if is_packed_part(name)]
+    rows = [local(parameter.detach()) for parameter in packed_parts(block, with_experts).values()]
     return [tensor for tensor in rows if tensor.is_cpu and tensor.nbytes >= 2**20]
 
 
-def follow_blocks(blocks: list[nn.Module], on_cpu: bool = True) -> None:
+def follow_blocks(blocks: list[nn.Module], on_cpu: bool = True, with_experts: bool = True) -> None:
     """At each block, in both directions: send a heartbeat, read ahead, and after a large block trim a CPU's heap."""
-    rows, reader = dict(enumerate(map(mapped_rows, blocks))), ThreadPoolExecutor(1)
+    rows, reader = (
+        {index: mapped_rows(block, with_experts) for index, block in enumerate(blocks)},
+        ThreadPoolExecutor(1),
+    )
     trims = on_cpu and sum(parameter.nbytes for parameter in blocks[0].parameters()) > HEAP_LIMIT
 
     def reached(upcoming: int, *_: Any) -> None:

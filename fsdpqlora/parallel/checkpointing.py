@@ -16,13 +16,14 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from ..compat import op_overload
 from ..kernels.attention import flash_attention
+from ..kernels.grouped import quantized_grouped_mm
 from ..kernels.matmul import quantized_matmul
 from ..kernels.saving import saved_first
 
 # %% ../../nbs/parallel/04_checkpointing.ipynb #a37bfde2
 _KEPT_OPS = {
     "attention": [op_overload(flash_attention)],
-    "matmuls": [op_overload(flash_attention), op_overload(quantized_matmul)],
+    "matmuls": [op_overload(op) for op in (flash_attention, quantized_matmul, quantized_grouped_mm)],
 }
 _OPTIONS: dict[str, dict[str, Any]] = {"input": {}} | {
     kept: {"context_fn": partial(create_selective_checkpoint_contexts, ops)} for kept, ops in _KEPT_OPS.items()

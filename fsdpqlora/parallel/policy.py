@@ -24,7 +24,7 @@ from ..model.vocabulary import Head
 from .blocks import follow_blocks, wrap_blocks
 from .collectives import GatherInPlace, ReduceInPlace
 from .link import link_to
-from .streaming import WeightStream, is_packed_part
+from .streaming import WeightStream, is_packed_part, packed_parts
 from ..ranks import compute_dtype, heartbeat, rank_count
 
 # %% ../../nbs/parallel/07_policy.ipynb #dbf4c735
@@ -113,11 +113,11 @@ class Placement:
         return rows.to(device)
 
 # %% ../../nbs/parallel/07_policy.ipynb #66e75760
-def stream_blocks(blocks: list[nn.Module], settings: Settings, device: torch.device) -> None:
+def stream_blocks(blocks: list[nn.Module], settings: Settings, device: torch.device, with_experts: bool = True) -> None:
     """Stream the frozen weights of these offloaded blocks. The plain way is for each matmul to copy its own."""
-    frozen = [block for block in blocks if any(is_packed_part(name) for name, _ in block.named_parameters())]
+    frozen = [block for block in blocks if packed_parts(block, with_experts)]
     if frozen and settings.streams and "streaming" not in settings.plain_paths:
-        WeightStream(frozen, link_to(device))
+        WeightStream(frozen, link_to(device), with_experts)
 
 # %% ../../nbs/parallel/07_policy.ipynb #9132235a
 def apply_policy(

@@ -7,6 +7,7 @@ __all__ = ['find_resources', 'Base', 'open_base', 'chosen_tokenizer', 'Job', 'un
            'with_data', 'prepare']
 
 # %% ../../nbs/planning/07_job.ipynb #4cd38652
+import re
 import sys
 from dataclasses import dataclass, fields, replace
 from datetime import date
@@ -21,7 +22,8 @@ from ..config import Config
 from ..config.options import require
 from ..data.batching import Schedule, make_schedule
 from ..data.corpus import Corpus, build_corpora
-from ..data.images import Vision, vision_of
+from ..data.images import PROCESSOR_FILES, Vision, vision_of
+from ..data.processors import ProcessorVision
 from ..data.tokenizer import has_tokenizer, load_tokenizer, with_chat_choices
 from ..errors import GIB, Damaged, Refused, gib
 from ..folder import RunFolder
@@ -37,10 +39,10 @@ from fsdpqlora.machine import (
     usable_cores,
 )
 from ..model.adapters import CONFIG_FILE, AdapterConfig, check_fits, open_adapter, saved_vocabulary
-from ..model.families import in_tower, sees_images
+from ..model.families import block_experts, in_tower, sees_images, trains_projector
 from ..model.names import ensure_store, names_on_disk
 from ..model.skeleton import skeleton, table_names
-from ..model.spec import ModelSpec, format_of, formats_for, new_spec, with_adapter
+from ..model.spec import ModelSpec, format_of, formats_for, loads_tower, new_spec, with_adapter
 from ..ownership import changed_files, is_weights
 from .cards import described_gpus
 from .choice import Resources, choose_precision
@@ -49,7 +51,7 @@ from .workload import ModelSize, Workload, largest_pass, measure_model
 from ..training.checkpoints import newest_checkpoint, trained_tensors
 from ..training.state import MOMENTS
 from ..weights.downloads import folder_bytes
-from ..weights.prequantized import saved_format
+from ..weights.prequantized import quantization_of, skipped_modules
 from ..weights.shards import Checkpoint, read_json
 from ..weights.store import Store, is_whole, known_store, open_model, store_path
 
@@ -140,6 +142,13 @@ class Base:
         """Where that is or will be."""
         return store_path(self.checkpoint, self.spec.format)
 
+    def with_pictures(self) -> "Base":
+        """The same model with its vision tower loaded."""
+        if loads_tower(self.original.config, self.spec):
+            return self
+        spec = replace(self.spec, pictures=True)
+        return replace(self, spec=spec, size=_measured(self.checkpoint.folder, self.skeleton, spec, self.dtype))
+
     def has_store(self) -> bool:
         """Whether it is known to be whole."""
         return is_whole(known_store(self.checkpoint, self.spec.format))
@@ -164,6 +173,17 @@ class Base:
         return replace(work, download_bytes=download, store_bytes_to_build=to_build)
 
 # %% ../../nbs/planning/07_job.ipynb #3b4ce6bb
+def _vision(folder: Path, config: Any) -> Vision | None:
+    if trains_projector(config):
+        return vision_of(folder, config)
+    has_processor = sees_images(config) and any((folder / name).exists() for name in PROCESSOR_FILES)
+    return ProcessorVision(folder, config.image_token_id, tokens=1, size=0) if has_processor else None
+
+
+def _measured(folder: Path, model: PreTrainedModel, spec: ModelSpec, dtype: str) -> ModelSize:
+    return measure_model(model, spec, 4 if dtype == "float32" else 2, skipped_modules(folder))
+
+
 def open_base(
     config: Config,
     spec: ModelSpec | None = None,  # None: a new one, as `config` describes
@@ -191,12 +211,14 @@ def open_base(
             names_on_disk(checkpoint, model)
     saved = read_json(folder / "config.json")
     dtype = saved.get("dtype") or saved.get("torch_dtype") or "float32"
-    skipped = (saved["quantization_config"].get("llm_int8_skip_modules") or []) if saved_format(folder) else None
-    size = measure_model(spec.skeleton(folder) if spec.whole else model, spec, 4 if dtype == "float32" else 2, skipped)
+    if quantization_of(folder).get("desc_act") and block_experts(model):
+        raise Refused("We cannot keep the codes of experts that were quantized with act-order. Name a copy without it.")
+    size = _measured(folder, spec.skeleton(folder) if spec.whole else model, spec, dtype)
     tables = [
         name for name, module in model.named_modules() if hasattr(module, "num_embeddings") and not in_tower(name)
     ]
-    positions = getattr(model.config, "max_position_embeddings", None) if len(tables) > 1 else None
+    has_positions = any(re.search(r"pos|wpe", name.rpartition(".")[2]) for name in tables)
+    positions = getattr(model.config, "max_position_embeddings", None) if has_positions else None
     return Base(
         checkpoint,
         size,
@@ -204,7 +226,7 @@ def open_base(
         dtype,
         table_names(model),
         positions,
-        vision_of(folder, model.config) if sees_images(model.config) else None,
+        _vision(folder, model.config),
     )
 
 # %% ../../nbs/planning/07_job.ipynb #c5e57f9c
@@ -294,7 +316,9 @@ def newest_adapter(source: str | Path) -> tuple[AdapterConfig, Path]:
 def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
     adapter, weights = newest_adapter(str(config.init_adapter))
     inherited = {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"], "lora_target_modules": "all"}
-    inherited["use_rslora"] = adapter.get("use_rslora", False)
+    inherited |= {"use_rslora": adapter.get("use_rslora", False), "lora_expert_rank": None}
+    if config.lora_dropout and adapter.get("target_parameters"):
+        raise Refused("PEFT has no dropout on experts, and --init_adapter adapts them. Leave out --lora_dropout.")
     if "dora" in config.train_type and not adapter.get("use_dora"):
         raise Refused(f"--init_adapter is a LoRA adapter, and cannot go on as {config.train_type}. Choose a LoRA type.")
     for field in fields(Config):
@@ -308,6 +332,7 @@ def with_data(config: Config, base: Base, tokenizer_folder: Path | None = None, 
     only_dummy = isinstance(config.dataset, str) and config.dataset == "dummy" and config.eval_dataset is None
     tokenizer, day = None if only_dummy else chosen_tokenizer(config, base, tokenizer_folder), day or date.today()
     corpora = build_corpora(config, tokenizer, base.size.vocabulary, base.vision, day)
+    base = base.with_pictures() if any(corpus and corpus.audit.get("images") for corpus in corpora) else base
     job = Job(config, base, *corpora, day=day, tokenizer_folder=tokenizer_folder)
     if config.image_folder and not base.vision:
         raise Refused("--image_folder needs a model that takes pictures, such as LLaVA. Leave it out.")

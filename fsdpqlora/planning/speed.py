@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..config.settings import Settings
 from ..machine import Gpu
 from .cards import card_of
-from .forecast import Causes, kept_bytes, offloaded_activations, offloaded_sum
+from .forecast import Causes, mean_kept_bytes, offloaded_activations, offloaded_sum
 from .workload import Workload
 
 # %% ../../nbs/planning/03_speed.ipynb #e42e5684
@@ -62,14 +62,17 @@ def _computing(work: Workload, settings: Settings, rates: Rates) -> Causes:
     uses = 2 * size.blocks + matmuls_rerun * (1 - size.last_weights / size.block_weights)
     flops = 2 * uses * size.block_weights + 4 * size.vocabulary * size.hidden * work.label_share
     flops += (5 + 2 * rerun / size.blocks) * work.adapter + 2 * work.trained
+    flops -= (7 + 2 * rerun / size.blocks) * size.expert_adapter * (1 - size.block_weights / size.quantized_weights)
     attention = 2 * (work.context or work.longest_row) * size.attention * (3.5 * size.blocks + full)
+    attention *= size.attention_share
 
     is_fused = settings.compile and size.packed and size.mlp and not size.capped
     traffic = (size.blocks + rerun) * _FORWARD_TRAFFIC + size.blocks * _BACKWARD_TRAFFIC
-    traffic *= kept_bytes(work, settings) / settings.tokens_per_pass * (_COMPILED_SHARE if is_fused else 1)
+    traffic *= mean_kept_bytes(work, settings) / settings.tokens_per_pass * (_COMPILED_SHARE if is_fused else 1)
     traffic += 40 * size.vocabulary * work.label_share  # The loss reads and writes each float32 logit five times
     tiles = math.ceil(settings.tokens_per_pass / settings.mlp_tile) if settings.mlp_tile else 1
-    dequantized = passes * uses * (size.block_weights + (tiles - 1) * 3 * size.hidden * size.mlp)
+    read = min(size.quantized_weights, size.block_weights * settings.tokens_per_pass)  # Soon every expert has a token
+    dequantized = passes * uses * (read + (tiles - 1) * 3 * size.hidden * size.mlp)
 
     seconds = {"products": tokens * flops / rates.matmul, "attention": tokens * attention / rates.attention}
     seconds["overhead"] = tokens * traffic / rates.memory + dequantized * bool(size.block_bytes) / rates.dequantize

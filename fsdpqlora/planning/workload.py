@@ -7,29 +7,34 @@ __all__ = ['ModelSize', 'measure_model', 'largest_pass', 'Workload']
 
 # %% ../../nbs/planning/01_workload.ipynb #a5a49668
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedModel
 
 from ..data.batching import Schedule, deal, pass_tokens
-from ..kernels.formats import FORMATS
-from ..model.adapters import targeted
+from ..kernels.formats import FORMATS, PUBLISHED
+from ..kernels.grouped import GPU_RUN
+from ..model.adapters import targeted, targeted_experts
 from fsdpqlora.model.families import (
     block_experts,
     block_linears,
-    can_pack,
     caps_attention,
     dense_mlp,
+    family_of,
     find_blocks,
     head_width,
     in_tower,
-    sees_images,
+    layer_configs,
 )
 from ..model.skeleton import slots_of, table_names
-from ..model.spec import ModelSpec
+from ..model.spec import ModelSpec, loads_tower
+from .trial import BlockUse, Trial, try_model
 
 # %% ../../nbs/planning/01_workload.ipynb #3478f082
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class ModelSize:
     cached: int  # Keys and values, per token and block
     packed: bool
     capped: bool  # Attention scores are capped, so they must exist in full
-    block_weights: int  # That a token passes through, in the largest block
+    block_weights: int  # That a token passes through, in the mean block
     frozen_bytes: tuple[float, ...]  # Codes and scales, by block
     trained_weights: tuple[int, ...]  # Trained whole, by block
     trained_outside: tuple[int, ...]  # Trained whole outside the blocks: the head's group, and the root's
@@ -57,8 +62,8 @@ class ModelSize:
     widest: int  # The most features of any Linear
     other_weights: int  # Frozen and not quantized: norms, biases, routers, a vision tower
     stored_width: int  # Bytes of a value in the checkpoint
-    kept: int  # Per token and block, in the compute type
-    kept_float32: int
+    kept: int  # Per token and block, in the compute type, besides what `trial` saw
+    trial: Trial
     kept_by_autocast: int  # As `kept`, and besides it: CUDA runs `pow` and LayerNorm in float32
     adapter_features: int  # Inputs and outputs of all adapted Linears: an adapter has this times its rank
     adapter_inputs: int  # Inputs of the adapted Linears of one block
@@ -66,6 +71,20 @@ class ModelSize:
     mlp: int = 0  # The width of an MLP that can be tiled
     matmul_outputs: int = 0  # Per token and block
     last_weights: int = 0  # Of a block's last matmul, if checkpointing need not repeat it
+    attention_share: float = 1  # Of the blocks, those that attend
+    quantized_weights: float = 0  # In the mean block, with all of its experts
+    expert_adapter: int = 0  # The parameters of adapters on experts
+    needs_flash: bool = False  # Without that kernel, attention's scores exist in full
+
+    @cached_property
+    def block_uses(self) -> Counter[BlockUse]:
+        """How many blocks there are of each kind."""
+        return Counter(self.trial.blocks)
+
+    @property
+    def kept_float32(self) -> float:
+        """The most that a block keeps of a token outside the compute type, as a count of float32 values."""
+        return max(use.other_bytes[1] for use in self.block_uses) / 4
 
     @property
     def block_bytes(self) -> float:
@@ -84,9 +103,10 @@ def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: 
     slots, blocks = slots_of(model), {name: index for index, name in enumerate(find_blocks(model))}
     tables, depth = [f"{name}.weight" for name in table_names(model)], next(iter(blocks)).count(".") + 1
     frozen, trained, outside, other, stored = [0.0] * len(blocks), [0] * len(blocks), [0, 0], 0, 0.0
+    has_tower, lookups = loads_tower(model.config, spec), set(family_of(model.config).lookups)
     for name, slot in slots.items():
         count, block = math.prod(slot.shape), blocks.get(".".join(name.split(".")[:depth]))
-        is_coded = slot.quantized and not any(f".{part}." in f".{name}" for part in skipped or ())
+        is_coded = slot.quantized and not any(re.search(part, name.removesuffix(".weight")) for part in skipped or ())
         size = count * (FORMATS[spec.format].size(width if skipped is None else 4) if is_coded else width)
         stored += size
         if spec.trains(name):
@@ -94,10 +114,11 @@ def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: 
             counts[index] += count
         elif slot.quantized and block is not None:
             frozen[block] += size
-        elif name not in tables and (sees_images(model.config) or not in_tower(name)):
+        elif name not in tables and not lookups & set(name.split(".")) and (has_tower or not in_tower(name)):
             other += count
-    largest = max(math.prod(slot.shape[-2:]) for slot in slots.values() if slot.quantized)
-    scales = max(math.prod(slot.shape) for slot in slots.values() if slot.quantized) * width / 32
+    shapes = [slot.shape for slot in slots.values() if slot.quantized]
+    largest = max(max(math.prod(shape[-2:]), min(GPU_RUN, math.prod(shape))) for shape in shapes)
+    scales = max(map(math.prod, shapes)) * (1 / 4 if spec.format in ("int4", "nvfp4") else width / 32)
     return {
         "frozen_bytes": tuple(frozen),
         "trained_weights": tuple(trained),
@@ -106,65 +127,86 @@ def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: 
         "other_weights": other,
         "store_bytes": stored,
         "largest_matrix": largest,
-        # Copied codes and float32 scales; HQQ also has its levels, in bytes and in float32
-        "decoding_bytes": FORMATS[spec.format].size(6) + 5 * spec.format.startswith("hqq")
+        "quantized_weights": sum(map(math.prod, shapes)) / len(blocks),
+        # Copied codes and float32 scales. Outside bitsandbytes there are also the levels, as integers and in float32
+        "decoding_bytes": FORMATS[spec.format].size(6)
+        + 5 * spec.format.startswith("hqq")
+        + 6 * (spec.format in PUBLISHED)
         if spec.format != "plain"
         else width,
         "quantizing_bytes": scales + 2**25 + 28 * largest * (not FORMATS[spec.format].piecewise),
         "weights": sum(math.prod(slot.shape) for slot in slots.values()),
     }
 
-# %% ../../nbs/planning/01_workload.ipynb #1ee1cb15
+# %% ../../nbs/planning/01_workload.ipynb #255654e2
+def _kept_besides(model: PreTrainedModel, spec: ModelSpec, outputs: int, mlp: int) -> dict[str, int]:
+    hidden, block = model.get_input_embeddings().weight.shape[1], str(list(find_blocks(model).values())[-1])
+    kept = 2 * outputs * (spec.adapter or {}).get("use_dora", False)
+    kept += 2 * hidden * bool(spec.whole and not spec.adapter)  # A trained norm keeps its output too
+    return {"kept": kept, "kept_by_autocast": 2 * mlp * ("NewGELU" in block) + 3 * hidden * ("LayerNorm(" in block)}
+
+
+def _attention_sizes(model: PreTrainedModel, trial: Trial) -> dict[str, Any]:
+    configs, blocks = layer_configs(model.config.get_text_config()), find_blocks(model).values()
+    heads, width = (
+        max(getattr(own, "num_attention_heads", 1) for own in configs),
+        head_width(model.config.get_text_config()),
+    )
+    attends = [any(re.search("Attention|MLA", type(one).__name__) for one in block.modules()) for block in blocks]
+    return {
+        "heads": heads,
+        "attention": heads * width,
+        "cached": 2 * width * max(getattr(own, "num_key_value_heads", None) or heads for own in configs),
+        "attention_share": sum(attends) / len(attends),
+        "packed": trial.packed,
+        "capped": caps_attention(model),
+        "needs_flash": any(attends) and not trial.packed or any(hasattr(one, "sinks") for one in model.modules()),
+    }
+
+
+def _picture_states(config: Any, spec: ModelSpec) -> int:
+    """What a vision tower holds for each of the decoder's tokens. It keeps every layer's output at most."""
+    if not loads_tower(config, spec):
+        return 0
+    tower, merged = config.vision_config, getattr(config, "spatial_merge_size", 0)
+    patches = (merged or getattr(tower, "spatial_merge_size", 1)) ** 2
+    if family_of(config).pictures == "gemma3":
+        patches = (tower.image_size // tower.patch_size) ** 2 // config.mm_tokens_per_image
+    depth = tower.num_hidden_layers if family_of(config).pictures in ("llava", "pixtral") else 6
+    return (depth + 12) * getattr(tower, "embed_dim", tower.hidden_size) * patches
+
+# %% ../../nbs/planning/01_workload.ipynb #785ea5f6
 def measure_model(
     model: PreTrainedModel,  # The model spec's skeleton
     spec: ModelSpec,
     stored_width: int = 2,
-    skipped: Sequence[str] | None = None,  # Of a 4-bit checkpoint: the modules that it left in 16 bits
+    skipped: Sequence[str] | None = None,  # Of a 4-bit checkpoint: patterns for the modules that it left in 16 bits
 ) -> ModelSize:
-    """The sizes of a skeleton."""
-    blocks, linears, config = find_blocks(model), block_linears(model), model.config.get_text_config()
-    adapted = targeted(model, spec.adapter) if spec.adapter else {}
-    shapes: dict[str, list[tuple[int, int]]] = {block: [] for block in blocks}
-    depth, chosen = next(iter(blocks)).count(".") + 1, getattr(config, "num_experts_per_tok", None) or 1
-    for name, shape in linears.items():
-        shapes[".".join(name.split(".")[:depth])].append(shape)
-    for name, experts in block_experts(model).items():  # To a token, its experts are one wide MLP
-        _, n_out, n_in = experts.down_proj.shape
-        shapes[".".join(name.split(".")[:depth])] += [(2 * chosen * n_in, n_out), (n_out, chosen * n_in)]
-    largest = max(blocks, key=lambda block: sum(map(math.prod, shapes[block])))
-    vocabulary, hidden = model.get_input_embeddings().weight.shape
-    heads = getattr(config, "num_attention_heads", 1)
-    attention = heads * head_width(config)
-    mlp, described = max(n_in for _, n_in in shapes[largest]), str(blocks[largest])
-    # GPT-2's GELU is written out in Python, and keeps its intermediate values
-    kept = 2 * hidden + 5 * attention + (6 if "NewGELU" in described else 4) * mlp
-    kept += 3 * chosen * hidden * bool(block_experts(model))  # Each expert's input and output
-    kept += 2 * attention * ("qkv_proj" in described)  # A view of the values keeps the unrotated queries and keys
-    kept += 2 * sum(n_out for n_out, _ in adapted.values()) // len(blocks) * (spec.adapter or {}).get("use_dora", False)
-    norms = [p.numel() for name, p in blocks[largest].named_parameters() if p.ndim == 1 and name.endswith("weight")]
-    needs_last_output = norms.count(hidden) > 2 or (spec.adapter or {}).get("use_dora")  # A norm follows, or a gain
-    tower = model.config.vision_config if sees_images(model.config) else None
+    """The sizes of a skeleton. One that fails its trial run is refused."""
+    trial, blocks, shapes = try_model(model, spec), list(find_blocks(model).values()), block_linears(model).values()
+    adapted = targeted(model, spec.adapter).values() if spec.adapter else ()
+    on_experts = [one for own in targeted_experts(model, spec.adapter or {}).values() for one in own.values()]
+    (vocabulary, hidden), mlp = model.get_input_embeddings().weight.shape, max(n_in for _, n_in in shapes)
+    norms = [weight.shape for name, weight in blocks[-1].named_parameters() if name.endswith("weight")]
+    needs_last_output = norms.count((hidden,)) > 2 or (spec.adapter or {}).get("use_dora")  # A norm follows, or a gain
+    is_dense, outputs = all(dense_mlp(block) is not None for block in blocks), max(use.outputs for use in trial.blocks)
     return ModelSize(
         blocks=len(blocks),
         hidden=hidden,
         vocabulary=vocabulary,
-        heads=heads,
-        cached=2 * attention * (getattr(config, "num_key_value_heads", None) or heads) // heads,
-        packed=can_pack(model),
-        capped=caps_attention(model),
-        block_weights=sum(map(math.prod, shapes[largest])),
-        widest=max(map(max, shapes[largest])),
+        trial=trial,
+        block_weights=round(np.mean([use.weights for use in trial.blocks])),
+        widest=max(*map(max, shapes), round(outputs) // 2 * bool(block_experts(model))),
         stored_width=stored_width,
-        kept=kept + 2 * hidden * bool(spec.whole and not spec.adapter),  # A trained norm keeps its output too
-        kept_by_autocast=2 * mlp * ("NewGELU" in described) + 3 * hidden * ("LayerNorm(" in described),
-        kept_float32=sum(max(size, attention * (size < hidden)) for size in norms),
-        adapter_features=sum(map(sum, adapted.values())),
-        adapter_inputs=sum(n_in for _, n_in in adapted.values()) // len(blocks),
-        attention=attention,
-        mlp=mlp * all(dense_mlp(block) is not None for block in blocks.values()),
-        matmul_outputs=sum(n_out for n_out, _ in shapes[largest]),
-        last_weights=hidden * mlp * (dense_mlp(blocks[largest]) is not None and not needs_last_output),
-        picture=(tower.num_hidden_layers + 12) * tower.hidden_size if tower else 0,
+        adapter_features=sum(map(sum, adapted)),
+        adapter_inputs=sum(n_in for _, n_in in adapted) // len(blocks),
+        expert_adapter=sum(weight.numel() for one in on_experts for weight in one.parameters()),
+        mlp=mlp * is_dense,
+        matmul_outputs=round(outputs),
+        last_weights=hidden * mlp * (is_dense and not needs_last_output),
+        picture=_picture_states(model.config, spec),
+        **_kept_besides(model, spec, sum(n_out for n_out, _ in adapted) // len(blocks), mlp),
+        **_attention_sizes(model, trial),
         **_weight_sizes(model, spec, stored_width, skipped),
     )
 
@@ -207,7 +249,7 @@ class Workload:
     @property
     def adapter(self) -> int:
         """The adapter's parameters."""
-        return self.lora_rank * self.size.adapter_features
+        return self.lora_rank * self.size.adapter_features + self.size.expert_adapter
 
     @property
     def trained(self) -> int:

@@ -19,7 +19,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageColor
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from ..data.tokenizer import chat_options
 from .sandbox import scratch
@@ -64,7 +70,8 @@ def _with_tower(architecture: str, text: dict[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/testing/01_samples.ipynb #154c7658
 def auto_class(config: Any) -> Any:
     """The class that loads a model of this config."""
-    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    has_tower = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
 
 
 @cache
@@ -78,6 +85,7 @@ def tiny_model(architecture: str = "llama", tied: bool = False, max_shard_size: 
         "gemma2": {"head_dim": 16, "sliding_window": 12, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
     }
     particular["mixtral"] = {"num_local_experts": 4}
+    particular["gpt_oss"] = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "sliding_window": 12}
     particular["qwen3_moe"] = {
         "num_experts": 12,
         "num_experts_per_tok": 3,

@@ -27,7 +27,16 @@ from ..data.images import Vision, image_root
 from ..errors import RunFailed
 from ..model.adapters import set_dropout
 from ..moved import moved_names
-from ..ranks import compute_dtype, from_all_ranks, heartbeat, local, rank_count, sum_over_ranks, this_rank
+from fsdpqlora.ranks import (
+    compute_dtype,
+    from_all_ranks,
+    heartbeat,
+    local,
+    rank_count,
+    sum_over_ranks,
+    this_rank,
+    to_device,
+)
 from .emulation import fastest_matmuls
 from .loss import is_packed, summed_loss
 from .objectives import Objective, supervised
@@ -56,8 +65,11 @@ class Trainer:
     def batch(self, corpus: Corpus, rows: list[int]) -> Batch:
         """The tensors of one micro-batch, whose examples are at these indices of `corpus`."""
         pictures = [image_root(self.config) / name for row in rows for name in corpus.images(row)]
-        pixels = self.vision.pixels(pictures) if self.vision else None
-        return collate([corpus[row] for row in rows], is_packed(self.model), self.settings.device, pixels)
+        batch = collate([corpus[row] for row in rows], is_packed(self.model), self.settings.device)
+        inputs = self.vision.inputs(pictures, batch.ids) if self.vision else {}
+        batch.pictures = {name: to_device(tensor, self.settings.device) for name, tensor in inputs.items()}
+        batch.pixels = batch.pictures.get("pixel_values")
+        return batch
 
     def micro_batches(self, corpus: Corpus, rows: list[int], at_least: int = 1) -> list[list[int]]:
         """This rank's share of some examples."""

@@ -63,6 +63,8 @@ class QuantizedLinear(nn.Module):
     def __init__(self, parts: Parts, shape: tuple[int, ...], bias: Tensor | None = None, format: str = "nf4") -> None:
         super().__init__()
         self.out_features, self.in_features = math.prod(shape[:-1]), shape[-1]
+        self.register_buffer("columns", parts.get("columns"), persistent=False)  # Their order, if GPTQ changed it
+        parts = {name: part for name, part in parts.items() if name != "columns"}
         self.format, self.part_names = format if "scales" in parts else "plain", list(parts)
         self.fused = True  # Use `quantized_matmul`, and not the plain `FrozenMatmul`
         for name, part in parts.items():
@@ -84,11 +86,16 @@ class QuantizedLinear(nn.Module):
         """Runs of rows of the weight, dequantized to the type and device of `like`."""
         stored = [getattr(self, name) for name in self.part_names]
         for start, stop in tiles(self.out_features, self.in_features, 2**25 if like.is_cuda else TILE):
-            yield slice(start, stop), self._rows(0, start, stop, like, *stored)
+            rows = self._rows(0, start, stop, like, *stored)
+            yield slice(start, stop), rows if self.columns is None else rows[:, self.columns.argsort().to(like.device)]
+
+    def in_order(self, x: Tensor) -> Tensor:
+        """`x` with its features in the order of the stored columns."""
+        return x if self.columns is None else x.index_select(-1, self.columns)
 
     def matmul(self, x: Tensor, first: int, n_rows: int) -> Tensor:
         """`x` times some rows of the weight."""
-        x, stored = autocast_input(x), [getattr(self, name) for name in self.part_names]
+        x, stored = self.in_order(autocast_input(x)), [getattr(self, name) for name in self.part_names]
         if not self.fused:
             return FrozenMatmul.apply(x, n_rows, partial(self._rows, first), *stored)
         scales = getattr(self, "scales", None)
