@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FAMILIES', 'Family', 'family_of', 'sees_images', 'trains_projector', 'in_tower', 'starts_at_zero', 'find_blocks',
            'is_plain_linear', 'block_linears', 'expert_weights', 'has_usual_experts', 'block_experts', 'scales_input',
-           'inputs_first', 'can_pack', 'caps_attention', 'dense_mlp', 'rms_norms', 'layer_configs', 'head_width',
-           'length_scaled_rotaries']
+           'inputs_first', 'can_pack', 'caps_attention', 'dense_mlp', 'has_attention', 'rms_norms', 'layer_configs',
+           'head_width', 'length_scaled_rotaries']
 
 # %% ../../nbs/model/00_families.ipynb #e9162f3b
 import inspect
@@ -191,6 +191,12 @@ def dense_mlp(block: nn.Module) -> nn.Module | None:
     ):
         return None
     return mlp if len(inspect.signature(type(mlp).forward).parameters) == 2 else None
+
+
+def has_attention(block: nn.Module) -> bool:
+    """Whether a block has softmax attention, and is not only a scan or an MLP."""
+    names = (type(module).__name__ for module in block.modules())
+    return any(re.search("Attention|MLA", name) and not re.search("Delta|Linear|Lightning", name) for name in names)
 
 
 def rms_norms(block: nn.Module) -> list[nn.Module]:

@@ -33,11 +33,15 @@ def block_bytes_saved(work: Workload, settings: Settings, use: BlockUse) -> floa
     per_token += width * size.kept_by_autocast * (settings.device == "cuda" and width < 4)
     if work.dropout:  # Each adapter then has an input of its own, and a mask
         per_token += size.adapter_inputs * (width + (1 if settings.device == "cuda" else width))
-    if size.needs_flash and (
-        settings.device == "cuda" and settings.precision != "bf16" or "attention" in settings.plain_paths
+    if (
+        use.attends
+        and size.needs_flash
+        and (settings.device == "cuda" and settings.precision != "bf16" or "attention" in settings.plain_paths)
     ):
         per_pair = max(per_pair, size.heads * (4 + 2 * width))
-    if not size.packed and size.attention_share:  # Past a sliding window, attention gets a mask and repeated keys
+    if (
+        use.attends and not size.packed and length >= size.window
+    ):  # Past a sliding window, attention gets a mask and repeated keys
         per_token, per_pair = per_token + width * max(0, 2 * size.attention - size.cached), max(per_pair, width)
     return fixed + (per_token + per_pair * length) * settings.tokens_per_pass
 

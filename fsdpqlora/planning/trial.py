@@ -26,7 +26,7 @@ from ..errors import Refused
 from ..kernels.formats import Parts
 from ..model.attention import PACKED, choose_attention, packed_attention
 from ..model.experts import QuantizedExperts
-from ..model.families import can_pack, caps_attention, dense_mlp, find_blocks, layer_configs
+from ..model.families import can_pack, caps_attention, dense_mlp, find_blocks, has_attention, layer_configs
 from ..model.skeleton import slots_of
 from ..model.spec import ModelSpec
 from ..model.tensors import ModelTensors
@@ -161,9 +161,10 @@ class BlockUse:
     weights: float  # That each token passes through
     outputs: float  # Of all its matmuls, for each token
     padding: float  # The bytes of each token that fills up a chunk
+    attends: bool
 
 
-def _terms(counts: list[int], unit: int, has_square: bool) -> tuple[float, float, float]:
+def _terms(counts: list[float], unit: int, has_square: bool) -> tuple[float, float, float]:
     square = max(0, counts[2] - 2 * counts[1] + counts[0]) / (2 * unit**2) * has_square
     rest = [count - square * (unit * times) ** 2 for times, count in enumerate(counts, 2)]
     slope = (rest[2] - rest[0]) / (2 * unit)
@@ -186,17 +187,21 @@ def _try(skeleton: PreTrainedModel, spec: ModelSpec) -> Trial:
     if not (packed := not spec.pictures and can_pack(model) and _packs_safely(model, run)):
         set_attention(model, attention_name(skeleton))
         choose_attention(model, packed=False)
-    scans = any(isinstance(module, nn.Conv1d) for block in find_blocks(model).values() for module in block.modules())
+    blocks = find_blocks(model).values()
+    scans = any(isinstance(module, nn.Conv1d) for block in blocks for module in block.modules())
     chunk = (getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", 64)) if scans else 1
     unit, has_square, uses = chunk if scans else 16, not packed or caps_attention(model), []
     lengths = [2 * unit, 3 * unit, 4 * unit] + [2 * unit + 1] * scans
-    for counts in zip(*(run([length], packed)[1] for length in lengths), strict=True):
-        values, others = (_terms([one[key] for one in counts[:3]], unit, has_square) for key in ("values", "bytes"))
+    for block, *counts in zip(blocks, *(run([length], packed)[1] for length in lengths), strict=True):
+        # Which keys sparse attention gathers depends on the values, and the stand-ins' are all alike
+        margin = 1.25 if any("Indexer" in type(module).__name__ for module in block.modules()) else 1
+        values, others = (
+            _terms([margin * n[key] for n in counts[:3]], unit, has_square) for key in ("values", "bytes")
+        )
         mlp, weights, outputs = (counts[0][key] / lengths[0] for key in ("mlp_values", "weights", "outputs"))
         jump = counts[-1] - counts[0]
-        uses.append(
-            BlockUse(values, others, mlp, weights, outputs, (4 * jump["values"] + jump["bytes"]) / unit * scans)
-        )
+        padding = (4 * jump["values"] + jump["bytes"]) / unit * scans
+        uses.append(BlockUse(values, others, mlp, weights, outputs, padding, has_attention(block)))
     return Trial(tuple(uses), packed, chunk)
 
 

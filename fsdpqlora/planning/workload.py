@@ -75,6 +75,7 @@ class ModelSize:
     quantized_weights: float = 0  # In the mean block, with all of its experts
     expert_adapter: int = 0  # The parameters of adapters on experts
     needs_flash: bool = False  # Without that kernel, attention's scores exist in full
+    window: float = math.inf  # The shortest sliding window or chunk of attention
 
     @cached_property
     def block_uses(self) -> Counter[BlockUse]:
@@ -146,18 +147,22 @@ def _kept_besides(model: PreTrainedModel, spec: ModelSpec, outputs: int, mlp: in
     return {"kept": kept, "kept_by_autocast": 2 * mlp * ("NewGELU" in block) + 3 * hidden * ("LayerNorm(" in block)}
 
 
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+
+
 def _attention_sizes(model: PreTrainedModel, trial: Trial) -> dict[str, Any]:
-    configs, blocks = layer_configs(model.config.get_text_config()), find_blocks(model).values()
+    configs = layer_configs(model.config.get_text_config())
     heads, width = (
         max(getattr(own, "num_attention_heads", 1) for own in configs),
         head_width(model.config.get_text_config()),
     )
-    attends = [any(re.search("Attention|MLA", type(one).__name__) for one in block.modules()) for block in blocks]
+    attends = [use.attends for use in trial.blocks]
     return {
         "heads": heads,
         "attention": heads * width,
         "cached": 2 * width * max(getattr(own, "num_key_value_heads", None) or heads for own in configs),
         "attention_share": sum(attends) / len(attends),
+        "window": min(getattr(own, name, None) or math.inf for own in configs for name in _WINDOWS),
         "packed": trial.packed,
         "capped": caps_attention(model),
         "needs_flash": any(attends) and not trial.packed or any(hasattr(one, "sinks") for one in model.modules()),

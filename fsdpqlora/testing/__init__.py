@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/testing/05_package.ipynb #69078e4f
 from .hub import MadeOnDemand, stand_in_hub
 from .links import CountingLink, SimulatedLink
-from .ranks import on_ranks, unsupervised
+from .ranks import assume_checked, on_ranks, unsupervised
 from fsdpqlora.testing.reference import (
     assert_same_gradients,
     empty_70b,

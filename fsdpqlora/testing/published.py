@@ -68,7 +68,8 @@ def _mxfp4(weight: Tensor, scheme: dict[str, Any]) -> Written:
 
 def _compressed(weight: Tensor, scheme: dict[str, Any]) -> Written:
     from compressed_tensors.compressors import compress_module, decompress_module
-    from compressed_tensors.quantization import QuantizationScheme, initialize_module_for_quantization
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationScheme, dequantize, initialize_module_for_quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     layer, own = torch.nn.Linear(*weight.shape[::-1], bias=False), QuantizationScheme(**scheme["config_groups"]["all"])
@@ -83,6 +84,11 @@ def _compressed(weight: Tensor, scheme: dict[str, Any]) -> Written:
         layer.weight_zero_point.data = zeros
     compress_module(layer)
     tensors = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
+    if "weight_global_scale" in tensors:  # `decompress_module` would round these to bf16
+        levels = unpack_fp4_from_uint8(layer.weight_packed, *weight.shape, dtype=torch.float32)
+        return tensors, dequantize(
+            levels, layer.weight_scale.float(), args=kind, global_scale=layer.weight_global_scale
+        )
     decompress_module(layer)
     return tensors, layer.weight.data.float()
 

@@ -157,7 +157,8 @@ class Checkpoint:
         return tensor if rows is None else tensor[rows]
 
 # %% ../../nbs/weights/02_shards.ipynb #1a7990a5
-_SIDE_FILES = r"(generation_|adapter_|tokenizer_|(video_)?(pre)?processor_)?config\.json|fsdpqlora\.json|chat_template\.(jinja|json)"
+_SIDE_FILES = r"(generation_|adapter_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
+_SIDE_FILES += r"|fsdpqlora\.json|chat_template\.(jinja|json)"
 _SIDE_FILES += r"|additional_chat_templates/[\w-]+\.jinja"
 _SIDE_FILES += r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt|.*\.tiktoken"
 _SIDE_FILES += (
