@@ -31,7 +31,11 @@ _GONE = {
     },
     **{"runs.api": "commands.train", "runs.errands": "commands.supervised", "runs.serving": "commands.generate"},
     **{"runs.reporting": "training.callbacks", "weights.formats": "kernels.formats", "runs": "", "results": ""},
-    **{"model.recipe": "model.spec", "model.passes": "parallel.blocks", "model.policy": "parallel.policy compat"},
+    **{
+        "model.recipe": "model.spec",
+        "model.passes": "parallel.blocks parallel.streaming",
+        "model.policy": "parallel.policy compat",
+    },
 }
 _LEFT = {  # Modules that are still here, and where some of their names went
     "machine": "planning.cards",
