@@ -1,7 +1,7 @@
 """The host RAM forecast beside the measured peak of whole runs on CPU ranks.
 
 The forecast must never be below the peak, and at most 20% + 0.3 GiB above it.
-None of these runs was used to set the forecast's constants.
+Three of the forecast's constants were adjusted with these runs in view, so they are no independent test of it.
 """
 
 import json

@@ -28,6 +28,7 @@ website:
           - reference/options.ipynb
           - docs/planning.md
           - docs/data.md
+          - docs/models.md
           - docs/training.md
           - docs/speed.md
           - docs/runs.md
