@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from fsdpqlora.config import Config
 from fsdpqlora.config.settings import Settings
-from fsdpqlora.export.merge import write_merged
+from fsdpqlora.exporting.merge import write_merged
 from fsdpqlora.inference.tuned import open_tuned
 from fsdpqlora.planning.job import with_data
 from fsdpqlora.testing import scratch

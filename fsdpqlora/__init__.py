@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Config', 'Refused', 'RunFailed', 'Run', 'plan', 'preview', 'train', 'resume', 'quantize', 'evaluate', 'generate',
-           'merge', 'launch', 'load_model', 'batches', 'fit', 'save_adapter', 'open_checkpoint', 'QuantizedLinear',
-           'apply_policy', 'heartbeat']
+           'chat', 'compare', 'merge', 'export', 'launch', 'load_model', 'batches', 'fit', 'save_adapter',
+           'open_checkpoint', 'QuantizedLinear', 'apply_policy', 'heartbeat']
 
 # %% ../nbs/10_package.ipynb #cefe96b5
 import sys
@@ -21,10 +21,10 @@ _HOMES = {
     "Refused": "errors",
     "RunFailed": "errors",
     "Run": "commands.run",
-    "generate": "commands.generate",
-    "launch": "commands.launch",
+    **{name: f"commands.{name}" for name in ("generate", "evaluate", "chat", "export", "launch")},
+    "compare": "ui.compare",
     **dict.fromkeys(["plan", "preview", "train", "resume"], "commands.train"),
-    **dict.fromkeys(["quantize", "evaluate", "merge"], "commands.supervised"),
+    **dict.fromkeys(["quantize", "merge"], "commands.supervised"),
     **dict.fromkeys(["load_model", "batches", "fit", "save_adapter"], "commands.pieces"),
     "open_checkpoint": "weights.shards",
     "QuantizedLinear": "weights.linear",
@@ -55,7 +55,10 @@ _all_ = [
     "quantize",
     "evaluate",
     "generate",
+    "chat",
+    "compare",
     "merge",
+    "export",
     "launch",
     "load_model",
     "batches",

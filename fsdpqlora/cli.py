@@ -9,15 +9,25 @@ __all__ = ['parse', 'run_command', 'main']
 import argparse
 import json
 import sys
+import zlib
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NoReturn
 
-from .config import Config
-from .config.options import EVALUATE_OPTIONS, GENERATE_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, RESUMABLE
+from .config import Config, make_config
+from fsdpqlora.config.options import (
+    EVALUATE_OPTIONS,
+    GENERATE_OPTIONS,
+    MERGE_OPTIONS,
+    QUANTIZE_OPTIONS,
+    RESUMABLE,
+    ROW_OPTIONS,
+    in_groups,
+)
 from .config.settings import Sampling
 from .config.values import describe_options, parse_value, unknown_option
 from .errors import Refused, RunFailed, disk_errors_explained, printable
+from .machine import home
 from .supervision.processes import import_libraries
 
 # %% ../nbs/13_cli.ipynb #00ff8fd8
@@ -32,19 +42,39 @@ class _Command:
         """Its options, but for the one that takes a function."""
         return [option for option in self.options if option != "map_row"]
 
-# %% ../nbs/13_cli.ipynb #7caf8eb9
-_ALL = list(Config.__dataclass_fields__)
+# %% ../nbs/13_cli.ipynb #27af040d
+_ALL = ["config", *Config.__dataclass_fields__]
 _EXTRA = {
     "json": "Print one JSON object",
     "rows": "Rows to show (default: 3)",
     "prompt": "A prompt; repeat the flag for several",
     "messages": 'A conversation as JSON: [{"role": "user", "content": "..."}]',
-    "image": "For LLaVA: a picture to go with each prompt; repeat the flag for several",
+    "image": "A picture to go with each prompt; repeat the flag for several",
     "tools": "The tools that the model may call, as a JSON list",
     "compare": "Answer with the base model too",
     "into": "Merge into the `dequantized` weights that training used (the default), or the `original` ones",
     "dtype": "bfloat16, float16 or float32 (default: the base model's)",
+    "config": "A YAML file of options, which flags override",
+    "step": "Use a kept step of the run: its number, or `best`",
+    "output": "A .jsonl file for every reply, from which a killed job goes on",
+    "metric": "Also generate replies, and score them: exact_match or last_number",
+    "plot": "A new .png file for the curves",
+    "to": "gguf, ollama, vllm, or peft for the adapter alone",
+    "adapter": "Keep the adapter apart from its base, and do not merge it",
+    "llama_cpp": "A clone of llama.cpp, for its converters (default: $LLAMA_CPP)",
+    "gguf_dtype": "q8_0, f16, bf16 or f32 (default: q8_0)",
 }
+_WHEN_GENERATING = {
+    "dataset": "Rows in any layout that training reads; repeat the flag for several files",
+    "batch_size": "Prompts that are answered together (default: as many as fit)",
+    "overwrite": "Replace whatever is in --output",
+}
+_REPEATED = ("prompt", "image", "dataset", "eval_dataset", "sample_prompts", "stop")
+_SWITCHES = ("json", "compare", "force", "detach", "overwrite", "adapter", "keep_best")
+_REPLYING = ["step", *Sampling.__dataclass_fields__]
+_IN_BATCHES = ["dataset", "output", "overwrite", "batch_size"]
+
+# %% ../nbs/13_cli.ipynb #65cf6381
 _COMMANDS = {
     "demo": _Command("Tune a small model, and show an answer before and after", [], ["output_dir", "device"]),
     "plan": _Command("Say whether a run fits, with no weight downloaded", ["model?"], [*_ALL, "json"]),
@@ -54,17 +84,30 @@ _COMMANDS = {
     "stop": _Command("End a run after its current step, with a checkpoint", ["run"]),
     "resume": _Command("Continue or extend a run", ["run"], RESUMABLE),
     "quantize": _Command("Build a model's store ahead, with or without a GPU", ["model"], QUANTIZE_OPTIONS),
-    "evaluate": _Command("Loss and perplexity of base and tuned", ["source"], ["dataset", *EVALUATE_OPTIONS, "json"]),
-    "generate": _Command(
-        "Answer prompts from a run, an adapter or a model",
+    "evaluate": _Command(
+        "Score base and tuned on held-out rows",
         ["source"],
-        ["prompt", "messages", "image", "tools", "compare", *Sampling.__dataclass_fields__, *GENERATE_OPTIONS],
+        ["metric", *_IN_BATCHES, *_REPLYING, *EVALUATE_OPTIONS, "json"],
     ),
-    "merge": _Command("Write a standard transformers folder", ["source", "target"], ["into", "dtype", *MERGE_OPTIONS]),
+    "generate": _Command(
+        "Answer prompts or a data set, from a run, an adapter or a model",
+        ["source"],
+        ["prompt", "messages", "image", "tools", "compare", *_IN_BATCHES, *_REPLYING, *GENERATE_OPTIONS, *ROW_OPTIONS],
+    ),
+    "chat": _Command("Hold a conversation", ["source"], [*_REPLYING, *GENERATE_OPTIONS]),
+    "compare": _Command("Show how runs differ, and how they scored", ["runs+"], ["plot", "json"]),
+    "merge": _Command(
+        "Write a standard transformers folder", ["source", "target"], ["step", "into", "dtype", *MERGE_OPTIONS]
+    ),
+    "export": _Command(
+        "Write a folder that llama.cpp, Ollama or vLLM serves",
+        ["source", "target?"],
+        ["to", "step", "adapter", "llama_cpp", "gguf_dtype", *MERGE_OPTIONS],
+    ),
     "doctor": _Command("Print what a bug report needs, and test the devices", [], ["device"]),
 }
 
-
+# %% ../nbs/13_cli.ipynb #fa6049c9
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refused(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
@@ -76,25 +119,43 @@ class _Once(argparse.Action):
             raise Refused(f"{flag} is given twice, as {earlier!r} and {value!r}. Keep one.")
         setattr(namespace, self.dest, value)
 
-# %% ../nbs/13_cli.ipynb #7b2eea3d
+# %% ../nbs/13_cli.ipynb #93242354
+def _in_usage(positional: str) -> str:
+    name = positional.rstrip("?+").upper()
+    return {"?": f"[{name}]", "+": f"{name}..."}.get(positional[-1], name)
+
+
+def _add_flags(parser: argparse.ArgumentParser, name: str) -> None:
+    helps = describe_options(Config, with_defaults=name not in ("resume", "evaluate"))  # Which are the run's
+    helps |= _EXTRA | ({"output_dir": "The run folder (default: demo-output)"} if name == "demo" else {})
+    command, groups = _COMMANDS[name], in_groups(_COMMANDS[name].flags)
+    if "temperature" in command.flags:
+        helps |= describe_options(Sampling) | _WHEN_GENERATING
+    if "lr" not in command.flags:  # Its own flags come first, as they are listed
+        own = [flag for flag in command.flags if flag not in EVALUATE_OPTIONS]
+        groups = {
+            "main options": own,
+            "the model, the data and the machine": [f for f in command.flags if f not in own],
+        }
+    for positional in command.positional:
+        parser.add_argument(positional.rstrip("?+"), nargs=positional[-1] if positional[-1] in "?+" else None)
+    for title, options in groups.items():
+        group = parser.add_argument_group(title)
+        for option in options:
+            style: dict[str, Any] = {"action": "append" if option in _REPEATED else _Once}
+            style |= {"nargs": "?", "const": "true"} if option in _SWITCHES else {}
+            group.add_argument(f"--{option}", metavar="X", help=helps[option].replace("%", "%%"), **style)
+
+# %% ../nbs/13_cli.ipynb #e89f54ce
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     """The command, and the options that were given."""
     parser = _Parser("fsdpqlora", description="Fine-tune language models larger than your GPUs and your RAM.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in _COMMANDS.items():
         sub = commands.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
-        if arguments[:1] != [name]:
-            continue
-        helps = describe_options(Config, with_defaults=name not in ("resume", "evaluate"))  # Which are the run's
-        helps |= (describe_options(Sampling) if name == "generate" else {}) | _EXTRA
-        helps |= {"output_dir": "The run folder (default: demo-output)"} if name == "demo" else {}
-        for positional in command.positional:
-            sub.add_argument(positional.rstrip("?"), nargs="?" if "?" in positional else None)
-        for option in command.flags:
-            style: dict[str, Any] = {"action": "append" if option in ("prompt", "image") else _Once}
-            if option in ("json", "compare", "force", "detach", "overwrite"):
-                style |= {"nargs": "?", "const": "true"}
-            sub.add_argument(f"--{option}", metavar="X", help=helps[option].replace("%", "%%"), **style)
+        sub.usage = " ".join(["%(prog)s", *map(_in_usage, command.positional), "[options]"])
+        if arguments[:1] == [name]:
+            _add_flags(sub, name)
     known, unknown = parser.parse_known_args(arguments)
     flags = _COMMANDS[known.command].flags
     for word in unknown:
@@ -104,7 +165,10 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
             if flag in flags and getattr(known, flag) is None:
                 raise Refused(f"{word!r} belongs to no flag. If it is the {flag}, put --{flag} before it.")
         raise Refused(f"{word!r} belongs to no flag. Put quotes around a value that has spaces or a *.")
-    return known.command, {key: value for key, value in vars(known).items() if value is not None and key != "command"}
+    given = {key: value for key, value in vars(known).items() if value is not None and key != "command"}
+    for name in given.keys() & {"dataset", "eval_dataset"}:  # Only several make a mix
+        given[name] = given[name] if len(set(given[name])) > 1 else given[name][0]
+    return known.command, given
 
 # %% ../nbs/13_cli.ipynb #50cef395
 def _api() -> Any:
@@ -117,7 +181,7 @@ def _about_a_model(name: str, options: dict[str, Any], as_json: bool) -> int:
     if "model" in options and "model_name" in options:
         raise Refused("The model is named twice. Give it first, or with --model_name.")
     rows = parse_value("rows", options.pop("rows", 3), int)
-    config = Config(**{"model_name": options.pop("model", "")} | options)  # Bad values fail before the slow imports
+    config = make_config(options.pop("model", ""), **options)  # Bad values fail before the slow imports
     api = _api()
     if name == "train":
         api.train(config)
@@ -136,27 +200,40 @@ def _generate(options: dict[str, Any]) -> None:
         prompts += [json.loads(options.pop("messages"))] if "messages" in options else []
     except (ValueError, RecursionError) as error:
         raise Refused(f"--messages is not valid JSON ({error}). See `fsdpqlora generate --help`.") from None
-    if not prompts:
-        raise Refused('Give something to answer: --prompt "..." or --messages.')
-    compare = parse_value("compare", options.pop("compare", False), bool)
-    _api().generate(prompt=prompts, compare=compare, **options)
+    if not prompts and "dataset" not in options:
+        raise Refused('Give something to answer: --prompt "...", --messages or --dataset.')
+    replies = _api().generate(prompt=prompts or None, **options)
+    if "output" in options:
+        print(printable(f"{len(replies):,} replies are in {options['output']}."))
+    elif "dataset" in options:
+        print(*map(json.dumps, replies), sep="\n")
 
 
 def _evaluate(options: dict[str, Any], as_json: bool) -> None:
     if "dataset" not in options:
         raise Refused("Name the rows to measure on with --dataset.")
     scores = _api().evaluate(**options)
-    lines = [
-        f"{side:<6} loss {s['loss']:.4f}  perplexity {s['perplexity']:.2f}"
-        for side in ("base", "tuned")
-        if (s := scores.get(side))
-    ]
-    print(json.dumps(scores) if as_json else "\n".join(lines))
+    print(json.dumps(scores) if as_json else scores)
+
+
+def _compare(options: dict[str, Any], as_json: bool) -> None:
+    found = import_module("fsdpqlora").compare(options["runs"], plot=options.get("plot"))
+    if not (plot := options.get("plot")):  # A terminal cannot show it
+        (plot := home() / "plots" / f"{zlib.crc32(found.picture):08x}.png").parent.mkdir(parents=True, exist_ok=True)
+        plot.write_bytes(found.picture)
+    print(
+        json.dumps(found.to_dict() | {"plot": str(plot)})
+        if as_json
+        else printable(f"{found}\nThe curves are in {plot}")
+    )
 
 # %% ../nbs/13_cli.ipynb #676b132d
 def run_command(name: str, options: dict[str, Any]) -> int:
     """Run a parsed command, and return its exit status."""
     api, as_json = import_module("fsdpqlora"), parse_value("json", options.pop("json", False), bool)
+    options |= {flag: parse_value(flag, options[flag], bool) for flag in options.keys() & {"compare", "overwrite"}}
+    if name == "export" and "to" not in options:
+        raise Refused("Say what will serve it: --to gguf, ollama, vllm or peft.")
     if name in ("plan", "preview", "train"):
         return _about_a_model(name, options, as_json)
     if name in ("watch", "stop"):
@@ -167,12 +244,14 @@ def run_command(name: str, options: dict[str, Any]) -> int:
         getattr(import_module(f"fsdpqlora.commands.{name}"), name)(**options)
     elif name == "generate":
         _generate(options)
-    elif name == "evaluate":
-        _evaluate(options, as_json)
-    elif name == "resume":
-        _api().resume(**options)
+    elif name in ("evaluate", "compare"):
+        (_evaluate if name == "evaluate" else _compare)(options, as_json)
+    elif name in ("resume", "chat"):
+        getattr(_api(), name)(**options)
     else:
-        print(_api().quantize(options.pop("model"), **options) if name == "quantize" else _api().merge(**options))
+        print(
+            _api().quantize(options.pop("model"), **options) if name == "quantize" else getattr(_api(), name)(**options)
+        )
     return 0
 
 # %% ../nbs/13_cli.ipynb #4bd60bb3

@@ -6,7 +6,7 @@
 __all__ = ['flash_kernels', 'scale_in_place', 'op_overload', 'fully_shard', 'as_shard', 'mark_dynamic', 'on_compiling',
            'compile_errors', 'compiler_settings', 'record_allocations', 'dump_allocations', 'stack_config',
            'ignored_tensors', 'float32_modules', 'expert_activation', 'expert_norm', 'delegates_attention',
-           'attention_name', 'set_attention', 'without_timm', 'load_processor', 'import_transformers',
+           'attention_name', 'set_attention', 'generating_on', 'without_timm', 'load_processor', 'import_transformers',
            'load_bitsandbytes', 'load_bitsandbytes_uncompiled', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only']
 
 # %% ../nbs/04_compat.ipynb #37faf9c9
@@ -142,6 +142,11 @@ def attention_name(model: Any) -> str:
 def set_attention(model: Any, name: str) -> None:
     """Choose that function."""
     model.config.get_text_config()._attn_implementation = name
+
+# %% ../nbs/04_compat.ipynb #2ebb5fac
+def generating_on(model: Any, device: str) -> Any:
+    """A context in which `model.device` is `device`."""
+    return patch.object(type(model), "device", torch.device(device))
 
 # %% ../nbs/04_compat.ipynb #499d4d2f
 @contextmanager

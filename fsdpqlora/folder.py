@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'flush_to_disk', 'written_aside', 'write_json', 'file_digest', 'has_shape', 'write_record',
-           'read_versioned', 'Tail', 'append_record', 'rewrite_records', 'RunFolder', 'try_lock']
+           'read_versioned', 'Tail', 'append_record', 'rewrite_records', 'RunFolder', 'try_lock', 'best_step']
 
 # %% ../nbs/06_folder.ipynb #8c5e129c
 import errno
@@ -15,7 +15,7 @@ import os
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -110,6 +110,8 @@ _LINE_SHAPES: dict[str, dict[str, Any]] = {
     | dict.fromkeys(["eval_loss", "eval_loss_before"], _NUMBER | None),
     "memory.jsonl": {"time": _NUMBER, "host": _NUMBER, "limit": _NUMBER, "ranks": [{"host": _NUMBER, "gpu": _NUMBER}]}
     | {"phase": str | None, "done": _NUMBER | None},
+    "samples.jsonl": {"step": int, "prompt": str, "reply": str},
+    "scores.jsonl": {"name": str, "value": _NUMBER},
     "notices.jsonl": {"text": str, "stdout": bool},
 }
 
@@ -176,6 +178,7 @@ class RunFolder:
         self.metrics, self.memory = self.path / "metrics.jsonl", self.path / "memory.jsonl"
         self.notices, self.stop_file = self.logs / "notices.jsonl", self.logs / "stop"
         self.lock_file, self.picture = self.path / ".lock", self.path / "dashboard.png"
+        self.samples, self.scores = self.logs / "samples.jsonl", self.logs / "scores.jsonl"
         self.withdrawn = self.logs / "withdrawn.json"  # How an `--overwrite` ended that never took a step
 
     def lock(self) -> IO[str]:
@@ -276,3 +279,8 @@ def try_lock(file: IO[Any], kind: int = fcntl.LOCK_EX) -> bool:
             "FSDPQLORA_HOME on one that can, such as a local disk; Lustre must be mounted with `flock`."
         ) from None
     return True
+
+# %% ../nbs/06_folder.ipynb #605eaf65
+def best_step(metrics: Iterable[dict[str, Any]]) -> int | None:
+    """Of these lines of metrics; `None` before the first validation."""
+    return min(((line["eval_loss"], line["step"]) for line in metrics if "eval_loss" in line), default=(0, None))[1]

@@ -52,7 +52,7 @@ website:
           - auto: training
           - auto: planning
           - auto: inference
-          - auto: export
+          - auto: exporting
           - auto: ui
           - auto: supervision
           - auto: commands

@@ -128,7 +128,7 @@ def self_checked(resources: Resources, config: Config, paths: Sequence[str]) -> 
 def paths_to_check(settings: Settings, config: Config) -> list[str]:
     """The fast paths that must have a verdict before these settings run."""
     used = {"streaming": settings.streams, "offload": settings.offload_activations}
-    used |= {"tiling": settings.mlp_tile > 0, "compile": settings.compile}
+    used |= {"tiling": settings.mlp_tile > 0, "compile": settings.compile, "few_tokens": False}
     if settings.device == "cuda":
         return [path for path in FAST_PATHS if path != "compile" or config.compile is not False]
     return [path for path in FAST_PATHS if used.get(path, any(used.values()))]

@@ -19,7 +19,7 @@ from .worker import training_task
 from ..config import Config
 from ..config.options import MACHINE_OPTIONS, NODE_OPTIONS
 from ..config.settings import Settings
-from ..data.corpus import Corpus
+from ..data.corpus import Corpus, split_and_weigh
 from ..errors import Refused
 from ..folder import RunFolder
 from ..ownership import remove, working_files
@@ -90,11 +90,9 @@ def node_launch_spec(config: Config, device: str, world_size: int) -> LaunchSpec
 # %% ../../nbs/commands/03_nodes.ipynb #b17b4f92
 def with_own_data(config: Config, base: Base, rows_per_step: int, folder: RunFolder) -> Job:
     """The job whose data is in `folder`."""
-    corpus, held_out = Corpus(folder.checkpoints / "data"), None
+    corpus, held_out = split_and_weigh(Corpus(folder.checkpoints / "data"), config)
     if config.eval_dataset is not None:
         held_out = Corpus(folder.checkpoints / "eval_data")
-    elif config.eval_fraction:
-        corpus, held_out = corpus.split(config.eval_fraction, config.seed)
     kept = (folder.checkpoints / f"initial{ending}" for ending in ("", ".safetensors", ".bin"))
     job = Job(config, base, corpus, held_out, rows_per_step, next(filter(Path.exists, kept), None))
     tokenizer = folder.checkpoints / "tokenizer"
@@ -144,6 +142,7 @@ _OWN_OPTIONS = [
     *NODE_OPTIONS,
 ]
 _NODE_0_READS = ["dataset", "eval_dataset", "map_row", "init_adapter", "llama_pro_path", "overwrite"]
+_NODE_0_READS += ["context_length"]  # Which it may have resolved from `auto`
 
 
 def lead(job: Job, work: Workload, settings: Settings, folder: RunFolder) -> str:

@@ -19,13 +19,14 @@ from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..config import Config, make_config
 from ..config.options import PER_START, RESUMABLE
 from ..data.corpus import MASK_RULES, damaged_file
-from ..data.sources import is_path, local_files
+from ..data.sources import is_path, local_files, parts_of
 from ..errors import Damaged, Refused
-from ..folder import RunFolder
+from ..folder import RunFolder, Tail
 from ..inference.tuned import base_of_run
-from ..ownership import changed_files, has_result, note_written, remove
+from ..ownership import NOTES, changed_files, has_result, note_written, remove
 from ..planning.choice import fits
 from ..planning.job import Base, Job, find_resources, with_data
+from ..training.callbacks import BestStep
 from ..training.checkpoints import newest_checkpoint
 from ..ui.views import say
 
@@ -85,7 +86,8 @@ _OTHER_RULES = "This run began under an earlier release, and its data gives othe
 def _check_data(config: Config, base: Base, record: dict[str, Any], options: dict[str, Any], folder: RunFolder) -> None:
     copies = ["data"] + ["eval_data"] * (config.eval_dataset is not None)
     damaged = next(filter(None, (damaged_file(folder.checkpoints / name) for name in copies)), None)
-    sources = [source for source in (config.dataset, config.eval_dataset) if source is not None]
+    named = (source for source in (config.dataset, config.eval_dataset) if source is not None)
+    sources = [part.source for source in named for part in parts_of(source, config)]
     on_disk = all(
         source == "dummy" if not is_path(source) else local_files(source)
         for source in sources
@@ -123,6 +125,16 @@ def _check_weights(job: Job, folder: RunFolder) -> None:
     if lost:  # The checkpoint has all that they would give
         remove(job.initial_weights or lost[0])
 
+# %% ../../nbs/commands/05_resuming.ipynb #f07b2166
+def _check_unfinished(config: Config, steps: int, record: dict[str, Any], folder: RunFolder) -> None:
+    if record["state"] != "finished" or any(file.name not in NOTES for file in changed_files(folder)):
+        return
+    metrics, patience = list(Tail(folder.metrics).new_records()), record["config"].get("early_stopping_patience")
+    if BestStep(metrics, config.early_stopping_patience).is_exhausted:
+        raise Refused(f"This run stopped early, at step {metrics[-1]['step']}. Raise --early_stopping_patience.")
+    if steps <= (metrics[-1]["step"] if metrics and patience else record["plan"]["steps"]):
+        raise Refused(f"This run has finished its {record['plan']['steps']} steps. Raise --max_steps or --num_epochs.")
+
 # %% ../../nbs/commands/05_resuming.ipynb #17de14f5
 def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
     """Continue a run in the background."""
@@ -134,11 +146,7 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
         job = with_own_data(config, base, record["rows_per_step"], folder)
         _check_weights(job, folder)
         plan, before = plan_after_check(job, find_resources(config)), record["plan"]["settings"]
-        is_done = record["state"] == "finished" and plan.work.steps <= record["plan"]["steps"]
-        if is_done and all(file.name == "README.md" for file in changed_files(folder)):
-            raise Refused(
-                f"This run has finished its {record['plan']['steps']} steps. Raise --max_steps or --num_epochs."
-            )
+        _check_unfinished(config, plan.work.steps, record, folder)
         # Micro-batches that are cut as before give the same dropout and the same rounding as an unbroken run
         same_ranks = (before["device"], before["world_size"]) == (plan.settings.device, plan.settings.world_size)
         as_before = replace(plan.settings, tokens_per_pass=before["tokens_per_pass"])

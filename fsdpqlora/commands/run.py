@@ -11,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..folder import RunFolder, Tail
+from ..folder import RunFolder, Tail, best_step
 from ..ui.views import TerminalView, follow, follow_in_background, in_notebook, raise_if_failed
 
 # %% ../../nbs/commands/06_run.ipynb #55d7054c
@@ -42,6 +42,16 @@ class Run:
         """A record for each step so far."""
         return list(Tail(self._folder.metrics).new_records())
 
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        """The `step`, `prompt` and `reply` of each answer to `sample_prompts`."""
+        return list(Tail(self._folder.samples).new_records())
+
+    @property
+    def best_step(self) -> int | None:
+        """The step with the lowest validation loss so far."""
+        return best_step(self.metrics)
+
     def watch(self) -> None:
         """Show the run: in a cell in the background, in a terminal until it ends. Interrupting leaves it alone."""
         if in_notebook():
@@ -67,7 +77,7 @@ class Run:
         """As `fsdpqlora.resume`."""
         return _public("resume")(self.path, **options)
 
-    def generate(self, prompt: Any, **options: Any) -> Any:
+    def generate(self, prompt: Any = None, **options: Any) -> Any:
         """As `fsdpqlora.generate`."""
         return _public("generate")(self.path, prompt, **options)
 
@@ -79,11 +89,21 @@ class Run:
         """As `fsdpqlora.merge`."""
         return _public("merge")(self.path, target, **options)
 
-    def push_to_hub(self, name: str, private: bool = True) -> str:
-        """Upload the adapter, tokenizer and model card, and return the address."""
-        from fsdpqlora.export.sharing import push_to_hub
+    def chat(self, **options: Any) -> list[dict[str, str]]:
+        """As `fsdpqlora.chat`."""
+        return _public("chat")(self.path, **options)
 
-        return push_to_hub(self._folder, name, private)
+    def export(self, to: str, target: str | Path | None = None, **options: Any) -> Any:
+        """As `fsdpqlora.export`."""
+        return _public("export")(self.path, to, target, **options)
+
+    def push_to_hub(self, name: str, private: bool = True, step: int | str | None = None) -> str:
+        """Upload the adapter, tokenizer and model card, and return the address."""
+        from fsdpqlora.exporting.sharing import push_step, push_to_hub
+
+        return (
+            push_to_hub(self._folder, name, private) if step is None else push_step(self._folder, step, name, private)
+        )
 
     def __repr__(self) -> str:
         return f"Run({self.path.name!r}, {self.state}, {len(self.metrics)} steps)"

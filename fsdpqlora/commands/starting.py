@@ -6,6 +6,7 @@
 __all__ = ['check_folder', 'data_record', 'checked_plan', 'keep_rows', 'keep_tokenizer', 'hand_over', 'start_run']
 
 # %% ../../nbs/commands/04_starting.ipynb #3451bcf5
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,13 +20,15 @@ from .checking import plan_after_check
 from .nodes import lead, node_launch_spec, with_own_data
 from .worker import training_task
 from ..config import Config
-from ..config.options import CHAT_OPTIONS, require
+from ..config.files import as_data, is_mix
+from ..config.options import CHAT_OPTIONS, PER_START, require
 from ..data.corpus import KEPT_IMAGES, MASK_RULES
 from ..data.images import image_root
-from ..data.sources import is_path
+from ..data.sources import with_absolute_paths
 from ..data.tokenizer import write_tokenizer
-from ..errors import Damaged, Refused
+from ..errors import Damaged, Refused, user_path
 from ..folder import RUN_FORMAT, RunFolder, write_record, written_aside
+from ..inference.samples import sample_prompts
 from ..machine import home, library_versions
 from ..model.adapters import file_name
 from ..model.spec import expanded_tensors
@@ -34,6 +37,7 @@ from fsdpqlora.ownership import (
     has_result,
     note_written,
     own_results,
+    publishing,
     put_back,
     remove,
     replaced_run,
@@ -42,7 +46,8 @@ from fsdpqlora.ownership import (
     written_list,
 )
 from ..planning.choice import leaner
-from ..planning.job import Job, find_resources, prepare
+from ..planning.context import prepare_for
+from ..planning.job import Job, find_resources
 from ..planning.plan import Plan
 from ..supervision.supervisor import start_supervisor
 from ..training.checkpoints import saved_steps
@@ -84,13 +89,10 @@ def check_folder(folder: RunFolder, overwrite: bool) -> None:
 # %% ../../nbs/commands/04_starting.ipynb #28d6e29c
 def _recorded_options(job: Job) -> dict[str, Any]:
     options: dict[str, Any] = vars(job.config) | {"model_name": job.base.checkpoint.name, "map_row": None}
-    options["image_folder"] = job.base.vision and str(image_root(job.config))
-    for name in ("dataset", "eval_dataset"):
-        if is_path(source := options[name]):
-            options[name] = str(Path(source).expanduser().absolute())
-        elif not isinstance(source, str | None):
-            options[name] = f"a {type(source).__name__} made in Python"
-    return options
+    options["image_folder"] = (
+        job.base.vision and not is_mix(job.config.dataset) and str(image_root(job.config)) or job.config.image_folder
+    )
+    return options | {name: with_absolute_paths(as_data(options[name])) for name in ("dataset", "eval_dataset")}
 
 
 def _has_own_tokenizer(job: Job) -> bool:
@@ -120,6 +122,8 @@ def checked_plan(plan: Plan) -> Plan:
     node_launch_spec(config, plan.settings.device, plan.settings.world_size)
     if config.log_to in ("wandb", "tensorboard"):
         require(config.log_to, f"--log_to {config.log_to}")
+    if config.sample_prompts:
+        sample_prompts(plan.job, list(config.sample_prompts), config.sample_tokens)  # Which refuses one that is bad
     say(plan.report())
     if not plan.fits and not plan.job.config.force:
         raise Refused(f"{plan.refusal()}\nTo run it all the same, pass --force true.")
@@ -163,6 +167,17 @@ def _keep_initial(job: Job, folder: RunFolder) -> None:
             write_tensors(file, {name: (t.dtype, t.shape) for name, t in kept.items()}, kept.values())
     copies = [folder.checkpoints / name for name in ("initial.safetensors", "initial.bin")]
     note_written(folder, *filter(Path.is_file, [*copies, *folder.checkpoints.glob("initial/**/*")]))
+
+# %% ../../nbs/commands/04_starting.ipynb #75d172ed
+def _write_repeat(plan: Plan, folder: RunFolder) -> None:
+    options, asked = _recorded_options(plan.job), plan.job.config
+    options |= {name: getattr(Config, name) for name in (*PER_START, "output_dir", "overwrite")}
+    options |= {"world_size": plan.settings.world_size, "precision": plan.settings.precision, "map_row": asked.map_row}
+    for name in ("init_adapter", "llama_pro_path", "chat_template"):
+        if options[name] and os.path.exists(os.path.expanduser(options[name])):
+            options[name] = str(user_path(options[name]))
+    with publishing(folder) as aside:
+        Config(**options).save(aside / "repeat.yaml")
 
 # %% ../../nbs/commands/04_starting.ipynb #7537ec55
 def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
@@ -212,7 +227,7 @@ def start_run(config: Config) -> RunFolder:
     """Plan a new run and start it in the background."""
     folder = RunFolder(config.output_dir)
     check_folder(folder, config.overwrite)
-    resources, job = find_resources(config), prepare(config)
+    job = prepare_for(config, resources := find_resources(config))
     sources = {"init_adapter": job.initial_weights, "model_name": job.base.checkpoint.folder / "config.json"}
     sources["llama_pro_path"] = Path(config.llama_pro_path, "weights").expanduser() if config.llama_pro_path else None
     for option, source in sources.items():
@@ -236,5 +251,6 @@ def start_run(config: Config) -> RunFolder:
         keep_rows(job, folder)
         keep_tokenizer(job, folder)
         _keep_initial(job, folder)
+        _write_repeat(plan, folder)
         hand_over(plan, folder, lock)
     return folder

@@ -15,30 +15,33 @@ from .resuming import resume_run
 from .run import Run
 from .starting import start_run
 from ..config import Config, make_config
-from ..config.options import RESUMABLE
+from ..config.options import AT_VALIDATION, RESUMABLE
 from ..config.values import parse_value
 from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
 from ..errors import disk_errors_explained
 from ..folder import RunFolder
+from ..planning.context import prepare_for
 from ..planning.job import find_resources, prepare
 from ..planning.plan import Plan, make_plan
 from ..ui.views import block_on, follow_in_background, in_notebook, outcome, say
 
 # %% ../../nbs/commands/07_train.ipynb #ea453924
 @disk_errors_explained()
-def plan(model_name: str | Config, dataset: Any = None, **options: Any) -> Plan:
+def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Plan:
     """What `train` would need, on this machine or on one described by `gpus`, `host_gib` and `disk_gib`."""
     config = make_config(model_name, dataset, **options)
     release()
     resources = find_resources(config, for_real=False)
-    return make_plan(prepare(config, for_real=False), resources)
+    return make_plan(prepare_for(config, resources, for_real=False), resources)
 
 
 @disk_errors_explained()
-def preview(model_name: str | Config, dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
+def preview(model_name: str | Config = "", dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
     """The audit of the data, and its first `rows` as the model will see them."""
-    job = prepare(make_config(model_name, dataset, **options), for_real=False)
+    config = make_config(model_name, dataset, **options)
+    is_auto = config.context_length == "auto"  # Only then does the machine matter
+    job = prepare_for(config, find_resources(config, False), False) if is_auto else prepare(config, for_real=False)
     if not has_tokenizer(
         job.tokenizer_folder or job.base.checkpoint.folder
     ):  # Dummy rows need none, and then have no text
@@ -65,7 +68,7 @@ def _attend(folder: RunFolder, detach: bool) -> Run:
 
 
 @disk_errors_explained()
-def train(model_name: str | Config, dataset: Any = None, **options: Any) -> Run:
+def train(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
     config = Config(**with_launcher(vars(make_config(model_name, dataset, **options))))
     _make_way()
@@ -80,7 +83,7 @@ def resume(run: str | Path, **options: Any) -> Run:
     options = with_launcher(options)
     _make_way()
     if parse_value("node_rank", options.get("node_rank"), int | None):  # Only node 0 need have the run's folder
-        given = {name: value for name, value in options.items() if name in RESUMABLE and name != "eval_steps"}
+        given = {name: value for name, value in options.items() if name in RESUMABLE and name not in AT_VALIDATION}
         own = make_config("node 0's", output_dir=run, **given)
         return _attend(start_follower(own, list(given), resuming=True), own.detach)
     return _attend(RunFolder(run), resume_run(RunFolder(run), options).detach)

@@ -21,9 +21,10 @@ from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
 from ..data.tokenizer import has_tokenizer, load_tokenizer, write_tokenizer
 from ..errors import Refused, RunFailed
-from ..export.sharing import model_card
-from ..export.whole import save_model
+from ..exporting.sharing import model_card
+from ..exporting.whole import save_model
 from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
+from ..inference.samples import sampler
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
@@ -41,7 +42,7 @@ from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.job import Base, Job
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, this_rank
-from ..training.callbacks import Checkpoints, Report, reporter
+from ..training.callbacks import BestStep, Checkpoints, Report, reporter
 from fsdpqlora.training.checkpoints import (
     is_shared,
     load_checkpoint,
@@ -89,9 +90,8 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
     if path:
         load_checkpoint(state, saves / path.name, shared)
     if this_rank() == 0 and (path or complaints or folder.metrics.exists()):
-        rewrite_records(
-            folder.metrics, (line for line in Tail(folder.metrics).new_records() if line["step"] <= state.step)
-        )
+        for file in [folder.metrics] + [folder.samples] * folder.samples.exists():
+            rewrite_records(file, (line for line in Tail(file).new_records() if line.get("step", 0) <= state.step))
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
 # %% ../../nbs/commands/02_worker.ipynb #46a98527
@@ -162,13 +162,21 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, Tra
     state = new_state(trained_parameters(model), config.wd, config.optimizer)
     return Trainer(model, config, settings, job.base.vision), state, spec.adapter
 
-# %% ../../nbs/commands/02_worker.ipynb #48dfb9ed
-def training_task(job: Job, settings: Settings, folder: RunFolder, saves: Path | None = None) -> str:
-    """Train on this rank, and say whether the run `finished` or `stopped`. `saves` is where node 0 would checkpoint."""
-    with reporter(job.config, folder) as report:  # First, so that a logger that cannot start wastes no time
-        return _train(job, settings, folder, saves or folder.checkpoints, report)
+# %% ../../nbs/commands/02_worker.ipynb #fa535fbd
+def _write_result(
+    job: Job, settings: Settings, state: TrainingState, adapter: AdapterConfig | None, folder: RunFolder
+) -> None:
+    heartbeat(phase="save")
+    if adapter:
+        with publishing(folder) if this_rank() == 0 else nullcontext(folder.path) as aside:
+            save_adapter(state.parameters, adapter, aside)
+    else:
+        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder, job.tokenizer_folder)
+    if this_rank() == 0 and any(Tail(folder.metrics).new_records()):
+        with publishing(folder) as aside:
+            (aside / "README.md").write_text(model_card(folder))
 
-
+# %% ../../nbs/commands/02_worker.ipynb #6e5ad20d
 def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report: Report) -> str:
     (trainer, state, adapter), config = _load(job, settings, folder), job.config
     schedule, shared = job.schedule(settings.world_size), is_shared(saves)
@@ -188,19 +196,24 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         trim_heap()
         if this_rank() == 0:
             flush_to_disk(folder.metrics)
-        save_checkpoint(state, saves, shared)
+        save_checkpoint(state, saves, shared, config.keep_checkpoints, best.step)
 
+    checkpoints = Checkpoints(state, save, config.save_steps)
+    logged = [line for line in Tail(folder.metrics).new_records() if "eval_loss" in line] if config.keeps_best else []
+    best = BestStep(from_rank_0(logged), config.early_stopping_patience, checkpoints.finish)
     with profiling(config, folder.path / "profiles", settings.device) as profile:
-        callbacks: list[Callback] = [profile, record, Checkpoints(state, save, config.save_steps)]
-        callbacks.append(lambda *_: bool(folder.stop_reason()))
-        train_loop(trainer, state, job.corpus, schedule, job.held_out, callbacks)
-    heartbeat(phase="save")
-    if adapter:
-        with publishing(folder) if this_rank() == 0 else nullcontext(folder.path) as aside:
-            save_adapter(state.parameters, adapter, aside)
-    else:
-        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder, job.tokenizer_folder)
-    if this_rank() == 0 and any(Tail(folder.metrics).new_records()):
-        with publishing(folder) as aside:
-            (aside / "README.md").write_text(model_card(folder))
-    return "finished" if state.step >= schedule.steps else "stopped"
+        callbacks: list[Callback] = [profile, record, sampler(job, trainer, folder), *[best] * config.keeps_best]
+        callbacks += [checkpoints, lambda *_: bool(folder.stop_reason())]
+        if not best.is_exhausted:
+            train_loop(trainer, state, job.corpus, schedule, job.held_out, callbacks)
+    _write_result(job, settings, state, adapter, folder)
+    if best.step:
+        why = f"Stopped early, after {best.patience} validations with no new best. " * best.is_exhausted
+        _notify(folder, f"{why}The best step is {best.step}: use it with --step best.")
+    return "finished" if state.step >= schedule.steps or best.is_exhausted else "stopped"
+
+# %% ../../nbs/commands/02_worker.ipynb #bda72b10
+def training_task(job: Job, settings: Settings, folder: RunFolder, saves: Path | None = None) -> str:
+    """Train on this rank, and say whether the run `finished` or `stopped`. `saves` is where node 0 would checkpoint."""
+    with reporter(job.config, folder) as report:
+        return _train(job, settings, folder, saves or folder.checkpoints, report)

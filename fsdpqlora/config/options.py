@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MACHINE_OPTIONS', 'NODE_OPTIONS', 'WANDB_OPTIONS', 'CYCLE_OPTIONS', 'PROFILE_OPTIONS', 'FORMAT_OPTIONS',
-           'CHAT_OPTIONS', 'QUANTIZE_OPTIONS', 'GENERATE_OPTIONS', 'MERGE_OPTIONS', 'EVALUATE_OPTIONS', 'PER_START',
-           'RESUMABLE', 'needless', 'require']
+           'CHAT_OPTIONS', 'QUANTIZE_OPTIONS', 'GENERATE_OPTIONS', 'MERGE_OPTIONS', 'COLUMN_OPTIONS', 'ROW_OPTIONS',
+           'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE', 'AT_VALIDATION', 'in_groups', 'needless', 'require']
 
 # %% ../../nbs/config/02_options.ipynb #390a08f1
 from importlib.util import find_spec
@@ -32,24 +32,9 @@ CHAT_OPTIONS = ["system_prompt", "chat_template", "chat_template_kwargs"]
 QUANTIZE_OPTIONS = [*MACHINE_OPTIONS, *FORMAT_OPTIONS, "disk_gib"]
 GENERATE_OPTIONS = [*QUANTIZE_OPTIONS, "precision", "model_name", "weight_source", "fast_paths", *CHAT_OPTIONS]
 MERGE_OPTIONS = ["host_gib", "hang_seconds", "force", "model_name", *FORMAT_OPTIONS, "disk_gib"]
-EVALUATE_OPTIONS = [
-    *GENERATE_OPTIONS,
-    "tokens_per_pass",
-    "dataset_samples",
-    "dataset_subset",
-    "dataset_split",
-    "image_folder",
-]
-EVALUATE_OPTIONS += [
-    "prompt_column",
-    "response_column",
-    "prompt_template",
-    "map_row",
-    "context_length",
-    "train_on_prompt",
-    "train_on",
-    "text_column",
-]
+COLUMN_OPTIONS = ["prompt_column", "response_column", "prompt_template", "text_column"]
+ROW_OPTIONS = [*COLUMN_OPTIONS, "dataset_samples", "dataset_subset", "dataset_split", "image_folder", "map_row"]
+EVALUATE_OPTIONS = [*GENERATE_OPTIONS, *ROW_OPTIONS, "tokens_per_pass", "context_length", "train_on_prompt", "train_on"]
 
 # %% ../../nbs/config/02_options.ipynb #5c69f276
 PER_START = [
@@ -72,10 +57,36 @@ RESUMABLE = [
     "num_epochs",
     "lr",
 ]
-RESUMABLE += ["eval_steps", "save_steps", "dataset", "eval_dataset", "image_folder", "log_to", "verbose", "no_sync"]
+RESUMABLE += ["save_steps", "dataset", "eval_dataset", "image_folder", "log_to", "verbose", "no_sync"]
 RESUMABLE += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
 RESUMABLE += ["tokens_per_pass", "sharding_strategy", "compile", "weight_source", "mlp_tile_tokens", "fast_paths"]
-RESUMABLE += ["price_per_hour"]
+AT_VALIDATION = ["eval_steps", "early_stopping_patience", "sample_prompts", "sample_tokens"]
+RESUMABLE += ["price_per_hour", "keep_checkpoints", *AT_VALIDATION]
+
+# %% ../../nbs/config/02_options.ipynb #6732a9ae
+_GROUPS = {
+    "main options": """config model_name dataset output_dir context_length batch_size num_epochs max_steps lr lora_rank
+        eval_fraction train_type""",
+    "data": f"{' '.join(ROW_OPTIONS + CHAT_OPTIONS)} train_on train_on_prompt",
+    "validation and checkpoints": """eval_dataset eval_steps keep_best early_stopping_patience sample_prompts
+        sample_tokens save_steps keep_checkpoints""",
+    "learning": """gradient_accumulation_steps lr_scheduler lr_warmup lr_floor optimizer wd apply_gradient_clipping
+        grad_norm seed""",
+    "what is trained": """lora_alpha lora_dropout lora_target_modules lora_expert_rank use_rslora init_adapter init_step
+        train_embeddings train_special_tokens weight_format n_bits expansion_rate llama_pro_path""",
+    "the machine": f"{' '.join(MACHINE_OPTIONS + NODE_OPTIONS)} gpus disk_gib price_per_hour detach overwrite",
+    "memory and speed": """precision use_gradient_checkpointing use_cpu_offload gpu_blocks use_activation_cpu_offload
+        tokens_per_pass sharding_strategy no_sync compile weight_source mlp_tile_tokens fast_paths""",
+    "logging": f"log_to verbose {' '.join(WANDB_OPTIONS)}",
+    "profiling": f"profile profile_memory {' '.join(PROFILE_OPTIONS + CYCLE_OPTIONS)}",
+}
+
+
+def in_groups(options: list[str]) -> dict[str, list[str]]:
+    """`options` under their headings, in order."""
+    groups = {title: [name for name in names.split() if name in options] for title, names in _GROUPS.items()}
+    groups["other options"] = [name for name in options if not any(name in names for names in groups.values())]
+    return {title: names for title, names in groups.items() if names}
 
 # %% ../../nbs/config/02_options.ipynb #52fbc553
 def needless(config: Config) -> list[str]:
@@ -95,7 +106,9 @@ def needless(config: Config) -> list[str]:
         (WANDB_OPTIONS, config.log_to != "wandb", "--log_to is not wandb"),
         (["master_addr", "master_port"], (config.num_nodes or 1) == 1, "the ranks of one machine find a free port"),
         (PROFILE_OPTIONS, not (cycles or config.profile_memory), "--profile is false"),
-        (CYCLE_OPTIONS, not cycles, "--profile is false"),
+        (["warmup_steps"], not cycles, "it is the profiler's. For the learning rate's warm-up, pass --lr_warmup"),
+        ([name for name in CYCLE_OPTIONS if name != "warmup_steps"], not cycles, "--profile is false"),
+        (["sample_tokens"], not config.sample_prompts, "there are no --sample_prompts"),
         (["wait_steps"], cycles and not config.repeat, "with --repeat 0, --profiling_frequency sets the wait"),
         (["profiling_frequency"], cycles and config.repeat, "--repeat is above 0"),
     ]

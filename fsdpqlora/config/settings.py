@@ -18,6 +18,7 @@ FAST_PATHS = {
     "streaming": "weight streaming",
     "offload": "prefetched activation offload",
     "tiling": "the tiled MLP",
+    "few_tokens": "bitsandbytes' kernel for few tokens",
     "compile": "torch.compile",
 }
 
@@ -83,9 +84,13 @@ class Sampling:
     top_k: int = 0  # Sample from this many tokens; 0 is all
     repetition_penalty: float = 1.0  # Above 1, tokens that have appeared are less likely
     seed: int | None = None  # Makes sampling repeatable
+    stop: str | list[str] | None = None  # A reply ends before this text; repeat the flag for several
 
     def __post_init__(self) -> None:
         parse_fields(self)
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not all(self.stop or ()):
+            raise Refused("An empty --stop would end every reply at once. Leave it out.")
         allowed = {"max_new_tokens": 0 < self.max_new_tokens <= 2**24, "temperature": self.temperature >= 0}
         allowed |= {
             "top_p": 0 < self.top_p <= 1,

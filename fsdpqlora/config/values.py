@@ -71,21 +71,39 @@ def parse_fields(options: Any) -> None:
         setattr(options, field.name, parse_value(field.name, getattr(options, field.name), field.type))
 
 # %% ../../nbs/config/00_values.ipynb #bb88de84
-_IN_TRANSFORMERS = {  # Names that are spelt too unlike ours to be matched
-    "learning_rate": "lr",
-    "weight_decay": "wd",
-    "per_device_train_batch_size": "batch_size",
-    "max_length": "context_length",
-    "max_seq_length": "context_length",
-    "max_grad_norm": "grad_norm",
-    "r": "lora_rank",
+_ELSEWHERE = {  # Our name, and what transformers, TRL and Axolotl call it
+    "model_name": "base_model model model_name_or_path",
+    "dataset": "datasets dataset_name train_dataset",
+    "eval_dataset": "test_datasets",
+    "eval_fraction": "val_set_size",
+    "context_length": "max_length max_seq_length sequence_len",
+    "batch_size": "per_device_train_batch_size micro_batch_size",
+    "num_epochs": "num_train_epochs epochs",
+    "lr": "learning_rate",
+    "lr_scheduler": "lr_scheduler_type",
+    "lr_warmup": "warmup_ratio",
+    "lr_floor": "cosine_min_lr_ratio min_lr min_lr_rate",
+    "wd": "weight_decay",
+    "grad_norm": "max_grad_norm",
+    "optimizer": "optim",
+    "lora_rank": "r lora_r",
+    "lora_target_modules": "target_modules lora_target_linear",
+    "train_type": "adapter load_in_4bit",
+    "train_on_prompt": "train_on_inputs",
+    "precision": "bf16 fp16",
+    "use_gradient_checkpointing": "gradient_checkpointing",
+    "keep_checkpoints": "save_total_limit",
+    "keep_best": "load_best_model_at_end",
+    "log_to": "report_to",
+    "text_column": "dataset_text_field",
 }
 
 
 def unknown_option(name: str, known: list[str]) -> Refused:
-    """The refusal for a misspelt option."""
+    """The refusal for an option that is misspelt, or is another tool's."""
     typed = name[:100].replace("-", "_")
-    close = get_close_matches(_IN_TRANSFORMERS.get(typed, typed), known, n=1)
+    close = [ours for ours, theirs in _ELSEWHERE.items() if typed in theirs.split() and ours in known]
+    close = close or get_close_matches(typed, known, n=1)
     hint = f"Did you mean --{close[0]}?" if close else "Run the command with --help to list the options."
     return Refused(f"There is no option --{name}. {hint}")
 

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['CORPUS_FORMAT', 'MASK_RULES', 'SPLIT', 'KEPT_IMAGES', 'DUMMY_TOKENS', 'Placed', 'Corpus', 'length_keeping',
-           'damaged_file', 'build_corpus', 'build_corpora']
+           'damaged_file', 'build_corpus', 'part_rows', 'split_and_weigh', 'build_corpora']
 
 # %% ../../nbs/data/09_corpus.ipynb #ecd6eaf0
 import json
+import math
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -27,7 +28,7 @@ from .images import Vision, image_root
 from .masks import ChatFormat, Masked, Row, is_reply, tokenize
 from .processors import expanded
 from .repairs import SPOILING
-from .sources import Sourced, is_path, read_examples
+from .sources import Sourced, is_path, parts_of, read_examples
 from .tokenizer import chat_options
 from ..errors import Damaged, Refused
 from ..folder import file_digest, read_versioned, write_record, written_aside
@@ -84,6 +85,10 @@ class Corpus:
         """Where a row came from, such as `train.csv, line 7`."""
         return f"{self.audit['places'][self.rows[index, 2]]} {self.rows[index, 3]}"
 
+    def select(self, indices: np.ndarray) -> "Corpus":
+        """Some of the rows, in this order."""
+        return type(self)(self.path, indices if self.selection is None else self.selection[indices])
+
     def split(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
         """Rows to train on, and a random `fraction` held out."""
         groups = np.arange(len(self))
@@ -93,7 +98,7 @@ class Corpus:
         if (held := max(1, round(fraction * count))) >= count:
             raise Refused(f"--eval_fraction {fraction} leaves none of the {count} rows to train on. Lower it.")
         is_held = np.isin(groups, np.random.default_rng(seed).permutation(count)[:held])
-        return type(self)(self.path, np.flatnonzero(~is_held)), type(self)(self.path, np.flatnonzero(is_held))
+        return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
 
 # %% ../../nbs/data/09_corpus.ipynb #6a0ddfe3
 @dataclass
@@ -110,6 +115,7 @@ class _Tally:
     seen_ids: set[int] = field(default_factory=set)
     shared: dict[str, Any] = field(default_factory=dict)  # The system prompt and options that every conversation has
     unknown_tags: list[str] = field(default_factory=list)
+    parts: list[dict] = field(default_factory=list)  # For each data set: its name, weight, rows read and places
 
     def note(self, event: str, source: Sourced) -> None:
         entry = self.events.setdefault(event, {"count": 0, "rows": []})
@@ -121,6 +127,8 @@ class _Tally:
 
     def add(self, source: Sourced) -> None:
         self.read += 1
+        for part in self.parts[source.part :][:1]:
+            part["read"], part["places"][source.place] = part["read"] + 1, None
         self.unused_columns |= dict.fromkeys(source.unused)
         if messages := source.example.messages:
             own = {"system_prompt": messages[0]["content"] if messages[0]["role"] == "system" else None}
@@ -168,7 +176,7 @@ def _conversation(source: Sourced, chat: ChatFormat, config: Config) -> tuple[li
     if prompts and not "".join(prompts).strip() and any(map(is_reply, messages)):
         return [], {"dropped: the prompt is empty"}
     try:
-        found = chat.rendering(source.example, config.train_on == "last", longest=32 * config.context_length)
+        found = chat.rendering(source.example, config.train_on == "last", longest=32 * int(config.context_length))
     except Refused as error:
         raise Refused(f"In {source.place} {source.number}, {error}") from None
     if spoilt := sorted(found.lost & SPOILING):
@@ -241,7 +249,7 @@ def _tokenized(
             if item.example.tokens:
                 ids, trained = np.array(item.example.tokens[0], np.int32), np.array(item.example.tokens[1], bool)
                 row = ids, (trained | config.train_on_prompt) & (np.arange(len(ids)) > 0)
-            context, images = config.context_length, list[str]()
+            context, images = int(config.context_length), list[str]()
             if vision:
                 row = vision.widen(*row, placeholder)
                 context, images = _whole_pictures(item, np.flatnonzero(row[0] == vision.token), counts, context)
@@ -249,7 +257,7 @@ def _tokenized(
 
 
 def _dummy(config: Config, vocabulary: int, tally: _Tally) -> Iterator[Placed]:
-    generator, length = np.random.default_rng(0), config.context_length
+    generator, length = np.random.default_rng(0), int(config.context_length)
     tally.read = tally.lengths[length] = config.dataset_samples or 512
     for number in range(1, tally.read + 1):
         yield (generator.integers(vocabulary, size=length, dtype=np.int32), np.arange(length) > 0), "row", number, []
@@ -263,7 +271,7 @@ def length_keeping(lengths: dict[int, int], share: float) -> int:
 
 # %% ../../nbs/data/09_corpus.ipynb #b66e9642
 def _write(folder: Path, rows: Iterable[Placed], tally: _Tally, config: Config, added: dict) -> None:
-    content = xxhash.xxh3_128()
+    content = xxhash.xxh3_128(b"".join(repr(part["weight"]).encode() for part in tally.parts))
     with ExitStack() as stack:
         ids_file, trained_file, rows_file, images_file = (
             stack.enter_context((folder / name).open("wb")) for name in _FILES
@@ -325,7 +333,7 @@ def build_corpus(
     )
     tally, day = _Tally(), day or date.today()
     if isinstance(source, str) and source == "dummy":
-        if (config.dataset_samples or 512) * config.context_length > DUMMY_TOKENS:
+        if (config.dataset_samples or 512) * int(config.context_length) > DUMMY_TOKENS:
             raise Refused(
                 f"`dummy` makes up at most {DUMMY_TOKENS:,} tokens. Lower --dataset_samples or --context_length."
             )
@@ -337,6 +345,9 @@ def build_corpus(
         )
         key.update(json.dumps([chat_options(tokenizer), config.system_prompt], sort_keys=True).encode())
         key.update(repr(vision and (vision.token, vision.tokens)).encode())
+        if (parts := parts_of(source, config))[1:] or parts[0].weight != 1:
+            tally.parts = [{"name": part.name, "weight": part.weight, "read": 0, "places": {}} for part in parts]
+            key.update(repr(tally.parts).encode())
         key.update(day.isoformat().encode() * ("strftime_now" in str(tokenizer.chat_template)))
         for item in read_examples(source, config, bool(vision)):
             key.update(item.serialized + f"{item.place}{item.number}{item.unused}".encode())
@@ -366,6 +377,21 @@ def build_corpus(
         )
     return corpus
 
+# %% ../../nbs/data/09_corpus.ipynb #7b141f60
+def part_rows(corpus: Corpus) -> Iterator[tuple[dict, np.ndarray]]:
+    """Each data set of a mix, and the indices of its rows."""
+    for part in corpus.audit.get("parts", []):
+        places = [number for number, place in enumerate(corpus.audit["places"]) if place in part["places"]]
+        yield part, np.flatnonzero(np.isin(corpus.rows[:, 2], places))
+
+
+def split_and_weigh(corpus: Corpus, config: Config) -> tuple[Corpus, Corpus | None]:
+    """An epoch's rows, and those that `eval_fraction` holds out."""
+    rest, held_out = corpus.split(config.eval_fraction, config.seed) if config.eval_fraction else (corpus, None)
+    shuffled = np.random.default_rng(config.seed).permutation
+    chosen = [np.resize(shuffled(rows), math.ceil(part["weight"] * len(rows))) for part, rows in part_rows(rest)]
+    return rest.select(np.sort(np.concatenate(chosen))) if chosen else rest, held_out
+
 # %% ../../nbs/data/09_corpus.ipynb #e8a42873
 def build_corpora(
     config: Config, tokenizer: Any, vocabulary: int, vision: Vision | None = None, day: date | None = None
@@ -376,6 +402,9 @@ def build_corpora(
         raise Refused(f"--eval_dataset {names[0]} would be the training rows again. Use --eval_fraction.")
     corpus = build_corpus(config.dataset, config, tokenizer, vocabulary, vision, day)
     if config.eval_dataset is None:
-        return corpus.split(config.eval_fraction, config.seed) if config.eval_fraction else (corpus, None)
+        return split_and_weigh(corpus, config)
+    if any(part.weight != 1 for part in parts_of(config.eval_dataset, config)):
+        raise Refused("Each row of --eval_dataset counts once. Leave out its weight.")
     whole = replace(config, dataset_samples=None, dataset_subset=None, dataset_split=None)
-    return corpus, build_corpus(config.eval_dataset, whole, tokenizer, vocabulary, vision, day)
+    held_out = build_corpus(config.eval_dataset, whole, tokenizer, vocabulary, vision, day)
+    return split_and_weigh(corpus, config)[0], held_out

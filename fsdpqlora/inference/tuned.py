@@ -22,7 +22,7 @@ from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
 from ..data.tokenizer import has_tokenizer
 from ..errors import Refused
-from ..folder import RunFolder, read_versioned
+from ..folder import RunFolder, file_digest, read_versioned
 from ..model.adapters import BASE_FILE, CONFIG_FILE, Values, file_name, open_adapter, saved_values
 from ..model.experts import ExpertAdapter
 from ..model.lora import Adapted
@@ -32,7 +32,7 @@ from ..model.vocabulary import TokenRows
 from ..ownership import has_result, replaced_run
 from ..parallel.assembly import assemble
 from ..planning.job import Base, check_result, newest_adapter, open_base, unsaved_work
-from ..training.checkpoints import trained_tensors
+from ..training.checkpoints import kept_step, trained_tensors
 from ..weights.shards import Checkpoint, open_checkpoint
 
 # %% ../../nbs/inference/00_tuned.ipynb #64d3e91d
@@ -53,6 +53,16 @@ class Tuned:
             return saved_values(trained_tensors(self.weights) if self.weights else {})
         result = ModelWeights(open_checkpoint(self.weights), self.base.skeleton)
         return lambda name, like: result.read(name.removeprefix(file_name("")))
+
+    def identity(self) -> str:
+        """A text that differs if the weights do."""
+        files = [self.weights, self.weights / "state.json", self.weights / "written.json"] if self.weights else []
+        return f"{self.base.store_path().name} {self.base.spec} {[file_digest(f) for f in files if f.is_file()]}"
+
+    def without_tuning(self) -> "Tuned":
+        """The base model alone."""
+        spec = replace(self.base.spec, adapter=None, whole=[], order=[])
+        return replace(self, base=replace(self.base, spec=spec), weights=None)
 
     def load(self, settings: Settings, pack: bool = True) -> PreTrainedModel:
         """This rank's part of the model."""
@@ -79,17 +89,12 @@ def set_adapter(model: PreTrainedModel, enabled: bool) -> None:
 def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callable[[bool], PreTrainedModel]:
     """A function that gives the tuned model or its base. It loads again only if more than an adapter differs."""
     loaded: dict[bool, PreTrainedModel] = {}
-    bare = replace(
-        tuned,
-        base=replace(tuned.base, spec=replace(tuned.base.spec, adapter=None, whole=[], order=[])),
-        weights=None,
-    )
 
     def side(is_tuned: bool) -> PreTrainedModel:
         if (key := is_tuned or not tuned.base.spec.whole) not in loaded:
             loaded.clear()
             gc.collect()
-            loaded[key] = load(tuned if key else bare)
+            loaded[key] = load(tuned if key else tuned.without_tuning())
         set_adapter(loaded[key], is_tuned)
         return loaded[key]
 
@@ -113,12 +118,12 @@ def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     return base
 
 
-def _of_run(folder: RunFolder, model_name: str | None) -> Tuned:
+def _of_run(folder: RunFolder, model_name: str | None, step: int | str | None) -> Tuned:
     record, weights = folder.read_training(), None
     if record["adapter"] and (folder.path / CONFIG_FILE).exists():
-        record["adapter"], weights = newest_adapter(folder.path)
+        record["adapter"], weights = newest_adapter(folder.path, step)
     else:
-        weights = None if record["adapter"] else unsaved_work(folder)
+        weights = None if record["adapter"] else kept_step(folder, step) or unsaved_work(folder)
         check_result(folder, with_weights=not weights)
         weights = weights or (folder.path if has_result(folder) and not record["adapter"] else None)
     if not weights:
@@ -129,7 +134,7 @@ def _of_run(folder: RunFolder, model_name: str | None) -> Tuned:
 
 # %% ../../nbs/inference/00_tuned.ipynb #ff2e068f
 def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tuned:
-    """What `source` names. Of `options`, this reads those that say where the base is and how it is kept."""
+    """What `source` names. Of `options`, this reads where the base is, how it is kept, and which `step`."""
     options = options or {}
     model_name, kept_as = (
         options.get("model_name"),
@@ -138,7 +143,8 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
     if RunFolder(source).record.exists():
         if kept_as:
             raise Refused(f"A run knows its own --{next(iter(kept_as))}. Leave that option out.")
-        return _of_run(RunFolder(source), model_name)
+        return _of_run(RunFolder(source), model_name, options.get("step"))
+    kept_step(RunFolder(source), options.get("step"))  # Which refuses a step of what is not a run
     if (RunFolder(source).path / "written.json").exists() and not kept_as:
         print(f"{RunFolder(source).record} is missing, so this goes by the result's own files.", file=sys.stderr)
     try:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FAMILIES', 'Family', 'family_of', 'sees_images', 'trains_projector', 'in_tower', 'starts_at_zero', 'find_blocks',
            'is_plain_linear', 'block_linears', 'expert_weights', 'has_usual_experts', 'block_experts', 'scales_input',
-           'inputs_first', 'can_pack', 'caps_attention', 'dense_mlp', 'has_attention', 'rms_norms', 'layer_configs',
-           'head_width', 'length_scaled_rotaries']
+           'inputs_first', 'can_pack', 'caps_attention', 'can_pad_left', 'dense_mlp', 'has_attention', 'rms_norms',
+           'layer_configs', 'head_width', 'length_scaled_rotaries']
 
 # %% ../../nbs/model/00_families.ipynb #e9162f3b
 import inspect
@@ -32,6 +32,7 @@ class Family:
     projector: str = ""  # The module after the tower
     pictures: str = ""  # If we can give it pictures: its kind of tower
     may_pack: bool = True  # If false, its examples are padded even though `can_pack` sees no obstacle
+    may_pad_left: bool = True  # If false, only prompts of one length generate together
     unquantized: tuple[str, ...] = ()  # Linears whose `.weight` the model reads, which stay frozen as they are
     unadapted: tuple[str, ...] = ()  # Linears, or modules of them, on which PEFT takes no adapter
     lookups: tuple[str, ...] = ()  # Further large embeddings, which stay in the store
@@ -179,6 +180,18 @@ def can_pack(model: Any) -> bool:
 def caps_attention(model: Any) -> bool:
     """Whether the model caps its attention scores, as Gemma 2 does. No fused kernel of torch's can."""
     return bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
+
+# %% ../../nbs/model/00_families.ipynb #864d95bb
+def can_pad_left(model: Any) -> bool:
+    """Whether padding before a prompt leaves its reply as it is."""
+    arguments = inspect.signature(model.forward).parameters
+    has_positions = "position_ids" in arguments and type(model.config) not in MODEL_FOR_MASKED_LM_MAPPING
+    return (
+        family_of(model.config).may_pad_left
+        and "attention_mask" in arguments
+        and (has_positions or not any(map(has_attention, find_blocks(model).values())))
+        and not length_scaled_rotaries(model)
+    )
 
 # %% ../../nbs/model/00_families.ipynb #0bb4480d
 def dense_mlp(block: nn.Module) -> nn.Module | None:

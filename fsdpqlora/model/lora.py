@@ -90,6 +90,7 @@ class Adapted(nn.Module):
             return self.base_layer(x)
         base, flat = self.base_layer, autocast_input(x).flatten(0, -2)
         dropped = self.lora_dropout(flat) if self.lora_dropout.training and self.lora_dropout.p else flat
-        output = (self._fused if base.fused and self.lora_magnitude_vector is None else self._plain)(flat, dropped)
+        is_fused = base.fused and not base.for_few_tokens and self.lora_magnitude_vector is None
+        output = (self._fused if is_fused else self._plain)(flat, dropped)
         output = output if base.bias is None else output + base.bias.to(output.dtype)
         return output.view(*x.shape[:-1], base.out_features)

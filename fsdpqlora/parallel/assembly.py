@@ -150,6 +150,11 @@ def map_tensors(model: PreTrainedModel, tensors: ModelTensors, settings: Setting
     _always_use_projector(model)
 
 # %% ../../nbs/parallel/08_assembly.ipynb #064b9471
+def _only_loss_and_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
+    # FSDP hooks every output that needs a gradient, and a picture's features are among them on some ranks only
+    return type(output)(loss=output.loss, logits=output.logits) if torch.is_grad_enabled() else output
+
+
 def assemble(
     store: Store,
     spec: ModelSpec,
@@ -166,8 +171,7 @@ def assemble(
     )
     names = list(find_blocks(model))
     offloads_training = training and any(spec.trains(f"{names[index]}.") for index in settings.offloaded(len(names)))
-    # FSDP hooks every output that needs a gradient, and a picture's features are among them on some ranks only
-    model.register_forward_hook(lambda model, inputs, output: type(output)(loss=output.loss, logits=output.logits))
+    model.register_forward_hook(_only_loss_and_logits)
     from_all_ranks(None)  # Another machine may still be building its store, for longer than a new group would wait
     apply_policy(model, values, settings, make_mesh(settings, offloads_training), notify)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

@@ -83,6 +83,17 @@ def _stepper(store: RandomStore, settings: Settings) -> Callable[[], list[Tensor
 
     return step
 
+# %% ../../nbs/planning/05_comparisons.ipynb #2bb06053
+def _few_tokens(store: RandomStore, settings: Settings) -> Callable[[], list[Tensor]]:
+    parts = {
+        name: part.to(settings.device) for name, part in store.read("model.layers.0.self_attn.q_proj.weight").items()
+    }
+    layer = QuantizedLinear(parts, (hidden := store.lengths[0], hidden))
+    layer.for_few_tokens = "few_tokens" not in settings.plain_paths
+    x = torch.randn(64, hidden, generator=torch.Generator().manual_seed(0))
+    x = x.to(settings.device, compute_dtype(settings.precision))
+    return lambda: [layer(x[:tokens]) for tokens in (1, 8, 64)]
+
 # %% ../../nbs/planning/05_comparisons.ipynb #0278741d
 def _seconds(device: str, *functions: Callable[[], Any], repeats: int = 5, pick: Callable = min) -> list[float]:
     finish, times = torch.cuda.synchronize if device == "cuda" else lambda: None, [list[float]() for _ in functions]
@@ -111,7 +122,8 @@ def compare(path: str, store: RandomStore, base: Settings) -> dict[str, Any]:
     """The verdict on a fast path, when it is added to `base`."""
     tokens = sum(store.lengths)
     base = replace(base, tokens_per_pass=tokens, recomputed_blocks=3, weight_source="resident")
-    plain, fast = (_stepper(store, settings) for settings in _sides(path, base, tokens))
+    stepper = _few_tokens if path == "few_tokens" else _stepper
+    plain, fast = (stepper(store, settings) for settings in _sides(path, base, tokens))
     expected = plain()
     # Twice, since the second step finds buffers that the first has used
     errors = [(a - b).norm() / b.norm() for _ in range(2) for a, b in zip(fast(), expected, strict=True)]

@@ -21,7 +21,7 @@ from ..parallel.streaming import RING_BUFFER_BYTES, RING_BUFFERS
 from .trial import BlockUse
 from .workload import Workload
 from ..ranks import compute_dtype
-from ..training.checkpoints import KEPT, PART_BYTES
+from ..training.checkpoints import PART_BYTES
 from ..training.loss import chunk_tokens
 
 # %% ../../nbs/planning/03_forecast.ipynb #8ba03fbb
@@ -139,7 +139,10 @@ def _offloaded_training(work: Workload, settings: Settings) -> float:
 
 
 def _state(count: float, work: Workload) -> Causes:
-    return {"adapters": (8 if work.training else 4) * count, "optimizer": 4 * work.moments * count * work.training}
+    return {
+        "adapters": (8 if work.training else 4) * count,
+        "optimizer": work.moment_bytes * work.moments * count * work.training,
+    }
 
 # %% ../../nbs/planning/03_forecast.ipynb #e2913370
 def rank_memory(work: Workload, settings: Settings) -> Causes:
@@ -151,6 +154,7 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         weights += tables * size.vocabulary * size.hidden * width
         weights += (sum(size.frozen_bytes) - offloaded_sum(size.frozen_bytes, settings)) / settings.frozen_shards
     logits = min(settings.tokens_per_pass, chunk_tokens(size.vocabulary, settings.device)) * size.vocabulary
+    logits = max(logits, 2 * work.replies * size.vocabulary)
     return {
         "weights": weights,
         **_state((work.trained - _offloaded_training(work, settings)) / settings.shards, work),
@@ -214,7 +218,9 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
     slack = _allocator_slack(work, settings, rank)
     processes = _FRONT + ranks * (_RANK[settings.device] + _COMPILER * settings.compile) + work.logger_bytes
     processes -= ranks * _UNSHARED * max(0, 1 - work.steps / 20) * (settings.device == "cpu" and work.training)
-    checkpoints = min(KEPT + 1, work.steps) * 4 * (1 + work.moments) * work.trained  # One more while saving
+    checkpoints = (
+        min(work.kept_checkpoints + 1, work.steps) * 4 * (1 + work.moments) * work.trained
+    )  # One more while saving
     result = size.weights * compute_dtype(settings.precision).itemsize if work.writes_model else 4 * work.trained
     disk = {
         "download": work.download_bytes,

@@ -43,12 +43,13 @@ from ..model.families import block_experts, in_tower, sees_images, trains_projec
 from ..model.names import ensure_store, names_on_disk
 from ..model.skeleton import skeleton, table_names
 from ..model.spec import ModelSpec, format_of, formats_for, loads_tower, new_spec, with_adapter
-from ..ownership import changed_files, is_weights
+from ..ownership import NOTES, changed_files, is_weights
 from .cards import described_gpus
 from .choice import Resources, choose_precision
 from .selfcheck import check_file, read_check
 from .workload import ModelSize, Workload, largest_pass, measure_model
-from ..training.checkpoints import newest_checkpoint, trained_tensors
+from ..training.adam8bit import BLOCK
+from ..training.checkpoints import kept_step, newest_checkpoint, trained_tensors
 from ..training.state import MOMENTS
 from ..weights.downloads import folder_bytes
 from ..weights.prequantized import quantization_of, skipped_modules
@@ -247,6 +248,7 @@ class Job:
     initial_weights: Path | None = None  # An adapter's file, or a checkpoint
     day: date | None = None  # The date that the chat template was given
     tokenizer_folder: Path | None = None  # If the tokenizer is not the model's own
+    reasons: tuple[str, ...] = ()  # For the options on `auto` that `config` has resolved
 
     def tokenizer(self) -> Any:
         """The tokenizer that the data goes through."""
@@ -261,8 +263,9 @@ class Job:
         """This job in numbers."""
         config, ranks = self.config, resources.ranks(self.config)
         schedule, passes = self.schedule(ranks), config.gradient_accumulation_steps
-        lengths = np.minimum(self.corpus.lengths, config.context_length)  # Advice may try a shorter context
-        held = 0 if self.held_out is None else min(config.context_length, int(self.held_out.lengths.max()))
+        context = int(config.context_length)
+        lengths = np.minimum(self.corpus.lengths, context)  # Advice may try a shorter context
+        held = 0 if self.held_out is None else min(context, int(self.held_out.lengths.max()))
         sample = [self.corpus[row][1] for row in range(0, len(lengths), max(1, len(lengths) // 200))]
         return self.base.workload(
             elsewhere=resources.is_described,
@@ -275,6 +278,8 @@ class Job:
             data_bytes=5 * int(lengths.sum()),
             training=training,
             moments=len(MOMENTS[config.optimizer]),
+            moment_bytes=1 + 4 / BLOCK if config.optimizer == "adamw_8bit" else 4,
+            kept_checkpoints=config.keep_checkpoints + config.keeps_best,
             writes_model=not self.base.spec.adapter,
             logger_bytes=GIB // 4 * (config.log_to in ("wandb", "tensorboard")),
             merged_tokens=largest_pass(lengths, schedule, ranks, 1, self.base.size.packed) if passes > 1 else 0,
@@ -296,25 +301,26 @@ def unsaved_work(folder: RunFolder) -> Path | None:
 def check_result(folder: RunFolder, with_weights: bool = True) -> None:
     """Refuse a run whose weights are not those that it wrote, or that has lost a file. Name any other that changed."""
     for file in changed_files(folder) if (folder.path / "written.json").exists() else ():
-        if file.name == "README.md" or not with_weights and (is_weights(file) or file.name == "config.json"):
+        if file.name in NOTES or not with_weights and (is_weights(file) or file.name == "config.json"):
             continue
         if is_weights(file) or not file.exists() or not file.stat().st_size:
             raise Damaged(f"{file} is missing or damaged. {folder.command('resume')} writes it again.")
         print(f"{file} is not as the run wrote it, and is used as it is now.", file=sys.stderr)
 
 
-def newest_adapter(source: str | Path) -> tuple[AdapterConfig, Path]:
+def newest_adapter(source: str | Path, step: int | str | None = None) -> tuple[AdapterConfig, Path]:
     """An adapter's config and weights. Of a run that did not end cleanly, the weights are its newest checkpoint."""
     folder = RunFolder(source)
-    if (folder.path / CONFIG_FILE).exists() and (checkpoint := unsaved_work(folder)):
+    if (folder.path / CONFIG_FILE).exists() and (checkpoint := kept_step(folder, step) or unsaved_work(folder)):
         check_result(folder, with_weights=False)
         return read_json(folder.path / CONFIG_FILE), checkpoint
+    kept_step(folder, step)  # Which refuses a step of what is not a run
     check_result(folder)
     return open_adapter(source)
 
 # %% ../../nbs/planning/08_job.ipynb #a0fd85fa
 def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
-    adapter, weights = newest_adapter(str(config.init_adapter))
+    adapter, weights = newest_adapter(str(config.init_adapter), config.init_step)
     inherited = {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"], "lora_target_modules": "all"}
     inherited |= {"use_rslora": adapter.get("use_rslora", False), "lora_expert_rank": None}
     if config.lora_dropout and adapter.get("target_parameters"):
@@ -330,6 +336,11 @@ def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
 def with_data(config: Config, base: Base, tokenizer_folder: Path | None = None, day: date | None = None) -> Job:
     """The job of `config`'s data on `base`."""
     only_dummy = isinstance(config.dataset, str) and config.dataset == "dummy" and config.eval_dataset is None
+    if config.context_length == "auto":
+        if only_dummy:
+            raise Refused("--context_length auto needs real rows to measure. Give a number.")
+        longest = getattr(base.original.config.get_text_config(), "max_position_embeddings", None)
+        config = replace(config, context_length=min(longest or 2**17, 2**24))
     tokenizer, day = None if only_dummy else chosen_tokenizer(config, base, tokenizer_folder), day or date.today()
     corpora = build_corpora(config, tokenizer, base.size.vocabulary, base.vision, day)
     base = base.with_pictures() if any(corpus and corpus.audit.get("images") for corpus in corpora) else base

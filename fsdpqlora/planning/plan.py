@@ -16,7 +16,7 @@ from typing import Any
 
 from ..config.options import needless
 from ..config.settings import Settings
-from ..data.audit import audit_text
+from ..data.audit import audit_text, overlap_text
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
@@ -160,7 +160,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         **in_gib(sizes),
         "host_limit_source": resources.host.source,
         "settings": asdict(plan.settings),
-        "reasons": reasons(plan.work, plan.job.config, resources, plan.settings),
+        "reasons": [*plan.job.reasons, *reasons(plan.work, plan.job.config, resources, plan.settings)],
         "steps": plan.work.steps,
         "estimated_step_seconds": round(seconds, 3),
         "speed": plan.speed,
@@ -176,6 +176,7 @@ def _report(plan: "Plan") -> str:
     if job.held_out is not None:
         own_file = job.held_out.path != job.corpus.path
         lines.append(audit_text(job.held_out, "Validation") if own_file else f"Validation: {len(job.held_out):,} rows.")
+        lines += overlap_text(job.corpus, job.held_out)
     where = f"{ranks} x {plan.resources.gpus[0].name if plan.resources.gpus else 'CPU rank'}"
     where += f" in {plan.settings.nodes} nodes (RAM and disk are for each)" * (plan.settings.nodes > 1)
     what = f"{job.config.train_type} of {job.config.model_name}"

@@ -250,6 +250,9 @@ class Workload:
     merged_tokens: int = 0  # The largest micro-batch, if a rank takes all of a step's at once
     context: float = 0  # The length of the example that a token is in, on average
     label_share: float = 1  # Of the tokens, those that are learnt
+    moment_bytes: float = 4  # In memory. A checkpoint always has 4
+    kept_checkpoints: int = 2
+    replies: int = 0  # That are generated at once
 
     @property
     def adapter(self) -> int:

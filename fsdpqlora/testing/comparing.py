@@ -16,8 +16,9 @@ import torch
 from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
-from ..export.merge import write_merged
-from ..inference.generate import load_for_generation, new_tokens
+from ..exporting.merge import write_merged
+from ..inference.engine import Engine, Prompt
+from ..inference.generate import load_for_generation
 from ..inference.tuned import open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..model.families import find_blocks
@@ -111,10 +112,11 @@ def compare_with_stock(folder: Path, **options: Any) -> dict[str, Any]:
         write_merged(tuned := open_tuned(adapter), merged := scratch() / "merged", dtype="float32")
         expected = _logits(theirs, prompt := _examples(10)[0][0])
         errors["merge"] = ((_logits(stock_model(merged), prompt) - expected).norm() / expected.norm()).item()
-        reply = list(
-            new_tokens(load_for_generation(tuned, Settings(), []), prompt.tolist(), set(), Sampling(5), Settings())
-        )
-        scores = _logits(theirs, np.array([*prompt, *reply[:-1]]))[-5:]
-        errors["generate"] = (scores.amax(dim=1) - scores[range(5), reply]).max().item()
+        engine = Engine(load_for_generation(tuned, Settings(), []), None, set(), Settings())
+        prompts, gaps = [ids.tolist() for ids, _ in _examples(10, 19, 4, 4)], []
+        for ids, reply in zip(prompts, engine.tokens(list(map(Prompt, prompts)), Sampling(5)), strict=True):
+            scores = _logits(theirs, np.array([*ids, *reply[:-1]]))[-5:]
+            gaps.append((scores.amax(dim=1) - scores[range(5), reply]).max().item())
+        errors["generate"] = max(gaps)
     ratios = [ratio for precision in ("fp32", "bf16") for ratio in forecast_ratios(base, precision)]
     return {"errors": errors, "packed": base.size.packed, "forecast": (min(ratios), max(ratios))}

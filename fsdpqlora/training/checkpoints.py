@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'KEPT', 'PART_BYTES', 'saved_steps', 'is_shared', 'save_checkpoint', 'newest_checkpoint',
-           'load_checkpoint', 'trained_tensors']
+           'load_checkpoint', 'trained_tensors', 'kept_step']
 
 # %% ../../nbs/training/02_checkpoints.ipynb #e429b33d
 import os
@@ -18,15 +18,16 @@ from contextlib import contextmanager
 from dataclasses import is_dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from uuid import uuid4
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from ..config.values import parse_value
 from ..errors import Damaged, Refused
-from ..folder import flush_to_disk, read_versioned, write_record
+from ..folder import RunFolder, Tail, best_step, flush_to_disk, read_versioned, write_record
 from ..machine import home
 from ..parallel.policy import own_rows
 from ..ranks import from_all_ranks, from_rank_0, heartbeat, local, rank_count, this_rank, whole
@@ -80,16 +81,20 @@ def _save_part(tensors: dict[str, Tensor], path: Path, shared: bool) -> None:
     heartbeat()
 
 
-def save_checkpoint(state: TrainingState, folder: Path, shared: bool = True) -> None:
-    """Every rank must call this. `shared` says whether all of them see `folder`."""
-    aside, final, tensors = folder / "unfinished", folder / f"step-{state.step:08}", state.tensors()
+def save_checkpoint(
+    state: TrainingState,
+    folder: Path,
+    shared: bool = True,  # Whether all ranks see `folder`
+    kept: int = KEPT,  # How many of the newest checkpoints stay
+    best: int | None = None,  # A step that stays besides
+) -> None:
+    """Every rank must call this."""
+    aside, final = folder / "unfinished", folder / f"step-{state.step:08}"
     if this_rank() == 0:
         shutil.rmtree(aside, ignore_errors=True)
     from_all_ranks(None)
-    for number, names in enumerate(
-        in_groups({name: 4 * tensor.numel() for name, tensor in tensors.items()}, PART_BYTES)
-    ):
-        _save_part({name: tensors[name] for name in names}, aside / f"part-{number}", shared)
+    for number, names in enumerate(in_groups({name: 4 * size for name, size in state.sizes().items()}, PART_BYTES)):
+        _save_part(state.tensors(names), aside / f"part-{number}", shared)
     mine = (
         sorted(aside.glob("*/*"))[this_rank() :: rank_count()]
         if shared
@@ -108,7 +113,8 @@ def save_checkpoint(state: TrainingState, folder: Path, shared: bool = True) -> 
         aside.rename(final)
         flush_to_disk(folder)  # Before any older one goes
         earlier = [path for path in saved_steps(folder) if path <= final]
-        for old in set(saved_steps(folder)) - set(earlier[:KEPT]):  # A later one is damaged, or we would be past it
+        staying = {*earlier[:kept], folder / f"step-{best or 0:08}"}
+        for old in set(saved_steps(folder)) - staying:  # A later one is damaged, or we would be past it
             shutil.rmtree(old)
 
 # %% ../../nbs/training/02_checkpoints.ipynb #e5153b4a
@@ -164,7 +170,7 @@ def _load_part(tensors: dict[str, Tensor], reader: _Reader, alone: bool) -> dict
     return tensors
 
 # %% ../../nbs/training/02_checkpoints.ipynb #69c8a758
-def _load_through_rank_0(tensors: dict[str, Tensor], path: Path) -> None:
+def _load_through_rank_0(state: TrainingState, path: Path) -> None:
     def read() -> Iterator[tuple[str, Tensor]]:
         for reader, shapes in _parts(path):
             yield from _load_part(
@@ -172,24 +178,26 @@ def _load_through_rank_0(tensors: dict[str, Tensor], path: Path) -> None:
             ).items()
 
     saved = read()
-    for _ in tensors:
+    for _ in state.sizes():
         name, value = next(saved) if this_rank() == 0 else (None, None)
-        target = tensors[from_rank_0(name)]
+        (target,) = (tensors := state.tensors([from_rank_0(name)])).values()
         torch.distributed.broadcast(value := torch.empty(target.shape) if value is None else value, 0)
         local(target).copy_(own_rows(value, target.device_mesh))
+        state.take_back(tensors)
         heartbeat()
 
 # %% ../../nbs/training/02_checkpoints.ipynb #f29c033c
 def load_checkpoint(state: TrainingState, path: Path, shared: bool = True) -> None:
     """Put a checkpoint's values into `state`, however many ranks wrote it. Every rank must call this."""
-    tensors = state.tensors()
     if shared:
+        missing = set(state.sizes())
         for reader, shapes in _parts(path):
-            _load_part({name: tensors.pop(name) for name in shapes}, reader, alone=rank_count() == 1)
-        if tensors:
-            raise Refused(f"{path} lacks {next(iter(tensors))}. Is it another run's checkpoint?")
+            state.take_back(_load_part(state.tensors(shapes), reader, alone=rank_count() == 1))
+            missing -= shapes.keys()
+        if missing:
+            raise Refused(f"{path} lacks {min(missing)}. Is it another run's checkpoint?")
     else:
-        _load_through_rank_0(tensors, path)
+        _load_through_rank_0(state, path)
     saved = from_rank_0(read_versioned(path / "state.json", CHECKPOINT_FORMAT) if this_rank() == 0 else None)
     for name in _COUNTERS:
         setattr(state, name, saved[name])
@@ -213,3 +221,24 @@ def trained_tensors(path: Path) -> dict[str, Tensor]:
         if wanted := {name: _on_disk(shape) for name, shape in shapes.items() if ":" not in name}:
             tensors |= _load_part(wanted, reader, alone=True)
     return tensors
+
+# %% ../../nbs/training/02_checkpoints.ipynb #b14a971c
+def kept_step(folder: RunFolder, step: int | str | None) -> Path | None:
+    """The checkpoint of a run's step, which is a number or `best`."""
+    if (step := parse_value("step", step, int | Literal["best"] | None)) is None:
+        return None
+    if not folder.record.exists():
+        raise Refused(f"{folder.path} is not a run folder, so it has no steps to choose from. Leave out --step.")
+    kept = {int(path.name[5:]): path for path in reversed(saved_steps(folder.checkpoints))}
+    lines = Tail(folder.metrics).new_records()  # A killed run may have logged steps that it never saved
+    number = best_step(line for line in lines if line["step"] <= max(kept, default=0)) if step == "best" else step
+    if number is None:
+        raise Refused("This run has no best step, as it has saved none that it validated. Leave out --step.")
+    if number not in kept:
+        raise Refused(
+            f"Step {number} was not kept. This run has: {', '.join(map(str, kept)) or 'none'}. "
+            "To keep more, train with --keep_best true or --keep_checkpoints N."
+        )
+    if file := _damaged_file(kept[number]):
+        raise Damaged(f"{file} is missing or damaged. Choose another --step.")
+    return kept[number]

@@ -73,20 +73,20 @@ def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
 
 # %% ../../nbs/training/00_loss.ipynb #61ce186f
 def _token_losses(logits: Tensor, labels: Tensor, weights: Tensor | float | None) -> Tensor:
-    """Each token's cross-entropy. With `weights`, this also runs the backward pass of their weighted sum."""
+    """Each token's cross-entropy, and 1 if it is the likeliest. With `weights`, this backpropagates their sum."""
     values = logits.detach()
     values -= values.amax(dim=1, keepdim=True)
     picked = values.gather(1, labels[:, None])
     totals = values.exp_().sum(dim=1, keepdim=True)
     if weights is not None:
         logits.backward(values.scatter_add_(1, labels[:, None], -totals).mul_(weights / totals))
-    return (totals.log() - picked)[:, 0]
+    return torch.cat([totals.log() - picked, picked == 0], dim=1)
 
 # %% ../../nbs/training/00_loss.ipynb #3d04d14d
 def _through_head(
     head: nn.Module, hidden: Tensor, labels: Tensor, autocast: Any, weights: Tensor | float | None
 ) -> tuple[Tensor, Tensor | None]:
-    """Each token's cross-entropy, a chunk at a time; and with `weights`, the gradient of `hidden`."""
+    """`_token_losses`, a chunk at a time; and with `weights`, the gradient of `hidden`."""
     losses, gradients, size = [], [], chunk_tokens(len(head.table), hidden.device.type)
     for start in range(0, len(labels), size):
         tokens = slice(start, start + size)
@@ -116,6 +116,7 @@ def summed_loss(
     dtype: torch.dtype = torch.float32,
     gradient_scale: float | None = None,  # If given, add this times the loss's gradient to the parameters'
     objective: Objective = supervised,
+    figures: dict[str, Tensor] | None = None,  # If given, its `token_accuracy` counts the labels that were likeliest
 ) -> Tensor:
     """The loss of a micro-batch, summed over its labels."""
     autocast = torch.autocast(batch.ids.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
@@ -124,11 +125,14 @@ def summed_loss(
     through_head = partial(_through_head, model.get_output_embeddings(), hidden, batch.labels, autocast)
     scale = gradient_scale and gradient_scale * batch.weight
     if objective is supervised:
-        losses, gradient = through_head(scale)
-        loss = losses.sum()
+        tokens, gradient = through_head(scale)
+        loss = tokens[:, 0].sum()
     else:
-        loss, weights = _token_weights(objective, through_head(None)[0], batch.label_counts)
+        tokens = through_head(None)[0]
+        loss, weights = _token_weights(objective, tokens[:, 0].clone(), batch.label_counts)
         gradient = None if scale is None else through_head(weights * scale)[1]
+    if figures is not None:
+        figures["token_accuracy"] = figures.get("token_accuracy", 0) + batch.weight * tokens[:, 1].sum()
     if gradient is not None:
         edge = torch.autograd.graph.get_gradient_edge(hidden)
         del hidden, through_head  # A hidden state fewer during the backward pass

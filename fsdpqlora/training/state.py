@@ -6,22 +6,28 @@
 __all__ = ['MOMENTS', 'TrainingState', 'new_state']
 
 # %% ../../nbs/training/01_state.ipynb #d5d48712
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ..ranks import local
+from .adam8bit import AdamW8bit, decode_moment, encode_moment
+
 # %% ../../nbs/training/01_state.ipynb #4168fdc0
 MOMENTS = {
     "adamw": ("exp_avg", "exp_avg_sq"),
     "adam": ("exp_avg", "exp_avg_sq"),
+    "adamw_8bit": ("exp_avg", "exp_avg_sq"),
     "sgd": (),
     "adadelta": ("square_avg", "acc_delta"),
 }
 _OPTIMIZERS = {
     "adamw": partial(torch.optim.AdamW, fused=True),
     "adam": partial(torch.optim.Adam, fused=True),
+    "adamw_8bit": partial(AdamW8bit),
     "sgd": partial(torch.optim.SGD, foreach=False),
     "adadelta": partial(
         torch.optim.Adadelta, foreach=False
@@ -40,22 +46,40 @@ class TrainingState:
     loss_scale: float = 1.0
     steps_at_scale: int = 0
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Each parameter and its moments."""
-        tensors = {name: parameter.detach() for name, parameter in self.parameters.items()}
+    def sizes(self) -> dict[str, int]:
+        """How many values each parameter has, and each moment, which is named `PARAMETER:MOMENT`."""
+        found = {name: parameter.numel() for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():
-            tensors |= {
-                f"{name}:{key}": value for key, value in self.optimizer.state[parameter].items() if key != "step"
-            }
-        return tensors
+            found |= {f"{name}:{key}": parameter.numel() for key in self.optimizer.state[parameter] if key != "step"}
+        return found
+
+    def tensors(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+        """Those tensors, or some of them, in float32. A moment that is kept in 8 bits is a copy."""
+        return {name: self._tensor(*name.partition(":")[::2]) for name in names or self.sizes()}
+
+    def _tensor(self, name: str, moment: str) -> Tensor:
+        parameter = self.parameters[name]
+        if isinstance(value := self.optimizer.state[parameter][moment] if moment else parameter.detach(), Tensor):
+            return value
+        local(floats := torch.empty_like(parameter)).copy_(decode_moment(moment, *value))
+        return floats
+
+    def take_back(self, tensors: dict[str, Tensor]) -> None:
+        """Make changes to the copies among `tensors` count."""
+        for name, _, moment in (name.partition(":") for name in tensors):
+            if moment and isinstance(self.optimizer, AdamW8bit):
+                values = local(tensors[f"{name}:{moment}"])
+                self.optimizer.state[self.parameters[name]][moment] = encode_moment(moment, values)
 
 # %% ../../nbs/training/01_state.ipynb #a3308d2e
 def new_state(
     parameters: dict[str, nn.Parameter], weight_decay: float | None = 0.0, optimizer: str = "adamw"
 ) -> TrainingState:
     """The state before the first step."""
-    stepper = _OPTIMIZERS[optimizer](parameters.values(), weight_decay=weight_decay)
-    for parameter in parameters.values():
+    state = TrainingState(parameters, stepper := _OPTIMIZERS[optimizer](parameters.values(), weight_decay=weight_decay))
+    for name, parameter in parameters.items():
         counter = torch.zeros((), device=parameter.device if stepper.defaults.get("fused") else "cpu")
-        stepper.state[parameter] = {key: torch.zeros_like(parameter) for key in MOMENTS[optimizer]} | {"step": counter}
-    return TrainingState(parameters, stepper)
+        moments = {key: torch.zeros_like(parameter) for key in MOMENTS[optimizer]}
+        stepper.state[parameter] = moments | {"step": counter}
+        state.take_back({f"{name}:{key}": zeros for key, zeros in moments.items()})
+    return state

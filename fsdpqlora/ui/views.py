@@ -7,7 +7,6 @@ __all__ = ['View', 'say', 'in_notebook', 'TerminalView', 'NotebookView', 'follow
            'follow_in_background', 'block_on']
 
 # %% ../../nbs/ui/01_views.ipynb #b7082f3b
-import html
 import shutil
 import signal
 import sys
@@ -18,7 +17,8 @@ from contextlib import contextmanager
 
 from ..errors import RESUME, Refused, RunFailed, printable
 from ..folder import RunFolder, Tail
-from .dashboard import History, draw, status_line
+from .dashboard import History, draw, samples_text, status_line
+from .scores import preformatted
 
 # %% ../../nbs/ui/01_views.ipynb #a4eba65c
 def say(text: str) -> None:
@@ -37,12 +37,16 @@ class TerminalView:
 
     def __init__(self) -> None:
         self.shown, self.next_line, self.rewrites = "", 0.0, sys.stderr.isatty()
+        self.samples = ""
 
     def notice(self, text: str, stdout: bool = False) -> None:
         print("\r\x1b[K" * self.rewrites, end="", file=sys.stderr, flush=True)
         print(printable(text), flush=True) if stdout else say(text)
 
     def update(self, history: History, final: bool) -> None:
+        if (samples := samples_text(history)) != self.samples:
+            self.samples = samples
+            self.notice(samples)
         line = status_line(history)
         if self.rewrites:
             print(
@@ -82,8 +86,8 @@ class NotebookView:
     def update(self, history: History, final: bool) -> None:
         from IPython.display import HTML, Image
 
-        lines = html.escape("\n".join([status_line(history), *self.notices]))
-        self.text.update(HTML(f"<pre style='white-space: pre-wrap'>{lines}</pre>"))
+        lines = filter(None, [status_line(history), *self.notices, samples_text(history)])
+        self.text.update(HTML(preformatted("\n".join(lines), wraps=True)))
         if self.picture and (final or time.monotonic() >= self.next_picture):
             started = time.thread_time()
             self.picture.update(Image(draw(history), alt="Loss, speed and memory of the run"))

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.formats import Parts, quantize
-from ..kernels.matmul import HEAP_TILE_BYTES, TILE, quantized_matmul, tiles, weight_rows
+from ..kernels.formats import GROUP, Parts, quantize
+from ..kernels.matmul import HEAP_TILE_BYTES, TILE, few_token_matmul, quantized_matmul, tiles, weight_rows
 from ..kernels.saving import saved_first
 from ..moved import moved_names
 
@@ -67,6 +67,7 @@ class QuantizedLinear(nn.Module):
         parts = {name: part for name, part in parts.items() if name != "columns"}
         self.format, self.part_names = format if "scales" in parts else "plain", list(parts)
         self.fused = True  # Use `quantized_matmul`, and not the plain `FrozenMatmul`
+        self.for_few_tokens = False  # It only generates, so `few_token_matmul` may stand in for both
         for name, part in parts.items():
             self.register_parameter(name, nn.Parameter(part, requires_grad=False))
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
@@ -96,6 +97,9 @@ class QuantizedLinear(nn.Module):
     def matmul(self, x: Tensor, first: int, n_rows: int) -> Tensor:
         """`x` times some rows of the weight."""
         x, stored = self.in_order(autocast_input(x)), [getattr(self, name) for name in self.part_names]
+        is_whole = (first, n_rows, self.in_features % GROUP, self.codes.device) == (0, self.out_features, 0, x.device)
+        if self.for_few_tokens and is_whole and self.format in ("nf4", "fp4"):
+            return few_token_matmul(x, self.codes, self.scales, self.format, n_rows)
         if not self.fused:
             return FrozenMatmul.apply(x, n_rows, partial(self._rows, first), *stored)
         scales = getattr(self, "scales", None)

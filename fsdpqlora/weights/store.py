@@ -168,11 +168,13 @@ def _stored_form(
         raise Refused("This checkpoint's experts each have their columns in another order. Name one without act-order.")
 
     def pieces() -> Iterator[Tensor]:
-        later = []
+        # One buffer: thousands of small ones, among the freed temporaries, would keep gigabytes of heap held
+        scales, done = torch.empty(specs["scales"][1], dtype=specs["scales"][0]) if "scales" in specs else None, 0
         for parts in chain([first], encoded, [spare]):
             yield parts["codes"]
-            later += [parts["scales"]] if "scales" in parts else []
-        yield from later
+            if scales is not None:
+                scales[done : (done := done + len(parts["scales"]))] = parts["scales"]
+        yield from [] if scales is None else [scales]
 
     return ({"columns": (torch.int64, slot.matrix[1:])} if columns else {}) | specs, chain(columns, pieces())
 
