@@ -111,7 +111,7 @@ _LINE_SHAPES: dict[str, dict[str, Any]] = {
     "memory.jsonl": {"time": _NUMBER, "host": _NUMBER, "limit": _NUMBER, "ranks": [{"host": _NUMBER, "gpu": _NUMBER}]}
     | {"phase": str | None, "done": _NUMBER | None},
     "samples.jsonl": {"step": int, "prompt": str, "reply": str},
-    "scores.jsonl": {"name": str, "value": _NUMBER},
+    "scores.jsonl": {"step": int, "base": dict, "tuned": dict},
     "notices.jsonl": {"text": str, "stdout": bool},
 }
 

@@ -43,8 +43,8 @@ def run_scores(folder: RunFolder) -> dict[str, str]:
         found |= {f"last validation {name[5:].replace('_', ' ')}": f"{last[name]:.4g}" for name in names}
     elif lines:
         found["last training loss"] = f"{lines[-1]['loss']:.4g}"
-    for scores in (line for line in Tail(folder.scores).new_records() if "tuned" in line):
-        data = Path(scores["dataset"]).name if isinstance(scores["dataset"], str) else "a mix"
+    for scores in Tail(folder.scores).new_records():
+        data = Path(scores["dataset"]).name if isinstance(scores.get("dataset"), str) else "a mix"
         figures = side_figures(scores, "tuned")
         for name in (name for name in figures if name not in ("perplexity", "token accuracy")):
             found[f"{name} on {data}"] = f"{figures[name]} at step {scores['step']}"
