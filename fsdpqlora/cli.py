@@ -19,6 +19,7 @@ from fsdpqlora.config.options import (
     EVALUATE_OPTIONS,
     GENERATE_OPTIONS,
     MERGE_OPTIONS,
+    PYTHON_ONLY,
     QUANTIZE_OPTIONS,
     RESUMABLE,
     ROW_OPTIONS,
@@ -39,8 +40,8 @@ class _Command:
 
     @property
     def flags(self) -> list[str]:
-        """Its options, but for the one that takes a function."""
-        return [option for option in self.options if option != "map_row"]
+        """Its options, but for those that take functions."""
+        return [option for option in self.options if option not in PYTHON_ONLY]
 
 # %% ../nbs/13_cli.ipynb #27af040d
 _ALL = ["config", *Config.__dataclass_fields__]

@@ -31,7 +31,7 @@ _BY_NAME = {
     "": r"metrics\.jsonl|memory\.jsonl|dashboard\.png|written\.json|\.unfinished",
     "logs": r"rank\d+\.(log|status|stack)|launcher\.log|supervisor\.(log|pid)|wandb\.id|task\d\.pickle|reserve"
     r"|(samples|scores)\.jsonl",
-    "checkpoints": r"step-\d{8,}|unfinished|(eval_|image_)?data|tokenizer|seen-[0-9a-f]{32}"
+    "checkpoints": r"step-\d{8,}|unfinished|reference|(eval_|image_)?data|tokenizer|seen-[0-9a-f]{32}"
     r"|initial(\.safetensors|\.bin)?",
     "tensorboard": r"events\.out\.tfevents\..*",
 }

@@ -26,12 +26,15 @@ from fsdpqlora.commands.generate import (
     reply_lines,
     with_run_columns,
 )
+from .hooks import Portable
 from .supervised import launch_spec_that_fits
+from ..config import Config
 from ..config.files import as_data
-from ..config.options import EVALUATE_OPTIONS
+from ..config.options import EVALUATE_OPTIONS, OBJECTIVE_OPTIONS
 from ..config.settings import Settings
 from ..data.audit import audit_text
-from ..data.sources import with_absolute_paths
+from ..data.preferences import asks_of, wanted_kind
+from ..data.sources import with_absolute_paths, with_objective
 from ..errors import Refused, disk_errors_explained
 from ..folder import RunFolder, Tail, append_record, rewrite_records
 from ..inference.metrics import METRICS, Metric, difference, find_metric, interval, score_reply
@@ -41,18 +44,43 @@ from ..machine import home
 from ..planning.choice import choose
 from ..planning.job import Job, find_resources, with_data
 from ..ranks import heartbeat
-from ..training.loop import Trainer, count_labels, validate
+from ..training.examples import compute_reference, make_trainer
+from ..training.loop import count_labels, validate
+from ..training.losses import loss_of
 from ..ui.scores import Scores
 from ..ui.views import say
 
-# %% ../../nbs/commands/11_evaluate.ipynb #50a429f9
-def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder) -> dict[str, Any]:
-    side, scores = both_sides(tuned, lambda model: model.load(settings)), {}
+# %% ../../nbs/commands/11_evaluate.ipynb #07421d2e
+def _evaluate_task(
+    tuned: Tuned, start: Tuned | None, job: Job, settings: Settings, folder: RunFolder
+) -> dict[str, Any]:
+    side, scores, rows = both_sides(tuned, lambda model: model.load(settings)), {}, list(range(len(job.corpus)))
     for name in ["base"] + ["tuned"] * bool(tuned.weights):
+        model = start.load(settings) if start and name == "base" else side(name == "tuned")
+        trainer = make_trainer(model, job.config, settings, job.base.vision)
+        list(compute_reference(trainer, job.corpus, rows, folder.path / "reference"))  # The base does, for both
         heartbeat(phase=f"score {name}")
-        figures = validate(Trainer(side(name == "tuned"), job.config, settings, job.base.vision), job.corpus)
-        scores[name] = figures | {"perplexity": math.exp(min(figures["loss"], 700))}
-    return {"rows": len(job.corpus), "tokens": count_labels(job.corpus, list(range(len(job.corpus))))} | scores
+        scores[name] = validate(trainer, job.corpus)
+        scores[name] |= {} if loss_of(job.config) else {"perplexity": math.exp(min(scores[name]["loss"], 700))}
+        del model, trainer
+    return {"rows": len(job.corpus), "tokens": count_labels(job.corpus, rows)} | scores
+
+# %% ../../nbs/commands/11_evaluate.ipynb #d73e5833
+def _with_run_objective(tuned: Tuned, config: Config, given: dict[str, Any]) -> Config:
+    own = {name: value for name, value in tuned.trained_with.items() if name in ("objective", *OBJECTIVE_OPTIONS)}
+    found = with_objective(config)
+    if wanted_kind(found) == "plain" or wanted_kind(found) != wanted_kind(Config("any", **own)):
+        return found
+    return replace(found, **{name: value for name, value in own.items() if name not in given and not config.loss})
+
+
+def _start_of(tuned: Tuned) -> Tuned | None:
+    """The model as a run began, if that was not simply its base."""
+    if not tuned.trained_with.get("init_adapter"):
+        return None
+    for weights in RunFolder(tuned.tokenizer_folder).checkpoints.glob("initial*"):
+        return replace(tuned, weights=weights)
+    raise Refused("The run has lost its first weights, which are its reference. Score it with a --metric.")
 
 
 def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +88,11 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
     tuned, masks = client.tuned, {"context_length", "train_on_prompt", "train_on"} - given.keys()
     inherited = {name: value for name, value in tuned.trained_with.items() if name in masks}
     config = replace(client.config, dataset=dataset, batch_size=4, **inherited)  # Rows in a micro-batch
-    job = with_run_columns(tuned, config, lambda own: with_data(own, tuned.base, tuned.tokenizer_folder))
+    job = with_run_columns(
+        tuned, config, lambda own: with_data(_with_run_objective(tuned, own, given), tuned.base, tuned.tokenizer_folder)
+    )
+    for name in given.keys() & set(OBJECTIVE_OPTIONS) - asks_of(loss_of(job.config)):
+        raise Refused(f"--{name} has no effect on the objective of these rows. Leave it out.")
     say(audit_text(job.corpus))
     work = job.workload(resources := find_resources(config), training=False)
     config = replace(job.config, use_gradient_checkpointing=False, compile=False)
@@ -68,7 +100,11 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
     settings = choose(work, config, resources)
     for line in resources.check.lines(config):
         say(line)
-    task = partial(_evaluate_task, replace(tuned, base=job.base), job, settings)
+    tuned, job = (
+        replace(tuned, base=job.base),
+        replace(job, config=replace(config, loss=config.loss and Portable(config.loss))),
+    )
+    task = partial(_evaluate_task, tuned, _start_of(tuned) if loss_of(config) else None, job, settings)
     return run_supervised(task, launch_spec_that_fits(work, settings, config, resources))
 
 # %% ../../nbs/commands/11_evaluate.ipynb #5c82f1bb

@@ -6,7 +6,6 @@
 __all__ = ['launch']
 
 # %% ../../nbs/commands/14_launch.ipynb #7c3f0d1f
-import io
 import os
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from .background import release, run_supervised
+from .hooks import Portable, Relay
 from .nodes import node_launch_spec
 from .supervised import command_config
 from ..folder import RunFolder
@@ -26,23 +26,9 @@ from ..planning.job import find_resources
 from ..ranks import heartbeat, this_rank
 
 # %% ../../nbs/commands/14_launch.ipynb #86daf049
-class _Relay(io.TextIOBase):
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.unsent = folder, ""
-
-    def write(self, text: str) -> int:
-        *lines, self.unsent = (self.unsent + text).split("\n")
-        for line in lines:
-            self.folder.notify(line) if this_rank() == 0 else print(line, file=sys.stderr)
-        heartbeat()
-        return len(text)
-
-
-def _call(pickled: bytes, search_path: list[str], results: Path, folder: RunFolder) -> None:
-    sys.path += search_path  # A function from a module of the caller's is pickled by its name
-    function = cloudpickle.loads(pickled)
+def _call(function: Portable, results: Path, folder: RunFolder) -> None:
     heartbeat(phase="run")
-    with redirect_stdout(_Relay(folder)) as relay:  # type: ignore[type-var]
+    with redirect_stdout(Relay(folder)) as relay:  # type: ignore[type-var]
         result = function()
         relay.write("\n" * bool(relay.unsent))
     (results / str(this_rank())).write_bytes(cloudpickle.dumps(result))
@@ -59,7 +45,7 @@ def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> lis
     release()
     resources = find_resources(config)
     launch_spec = node_launch_spec(config, resources.device, resources.ranks(config))
-    pickled, search_path = cloudpickle.dumps(partial(function, *arguments)), list(map(os.path.abspath, sys.path))
+    portable = Portable(partial(function, *arguments))
     with tempfile.TemporaryDirectory() as results:
-        run_supervised(partial(_call, pickled, search_path, Path(results)), launch_spec, picture=True)
+        run_supervised(partial(_call, portable, Path(results)), launch_spec, picture=True)
         return [cloudpickle.loads((Path(results) / str(rank)).read_bytes()) for rank in range(launch_spec.world_size)]

@@ -17,7 +17,7 @@ from typing import Any
 
 from .worker import training_task
 from ..config import Config
-from ..config.options import MACHINE_OPTIONS, NODE_OPTIONS
+from ..config.options import MACHINE_OPTIONS, NODE_OPTIONS, PYTHON_ONLY
 from ..config.settings import Settings
 from ..data.corpus import Corpus, split_and_weigh
 from ..errors import Refused
@@ -142,6 +142,7 @@ _OWN_OPTIONS = [
     *NODE_OPTIONS,
 ]
 _NODE_0_READS = ["dataset", "eval_dataset", "map_row", "init_adapter", "llama_pro_path", "overwrite"]
+_NODE_0_READS += ["loss", "callbacks", "objective", "init_step"]
 _NODE_0_READS += ["context_length"]  # Which it may have resolved from `auto`
 
 
@@ -206,6 +207,8 @@ def start_follower(own: Config, given: list[str], resuming: bool = False) -> Run
     with folder.lock() as lock:
         for path in (path for path in working_files(folder) if path.parent == folder.checkpoints):
             remove(path)
-        without_data = replace(own, dataset="", eval_dataset=own.eval_dataset is not None or None, map_row=None)
+        without_data = replace(
+            own, dataset="", eval_dataset=own.eval_dataset is not None or None, **dict.fromkeys(PYTHON_ONLY)
+        )
         start_supervisor(folder, lock, [partial(follow_node_0, without_data, given, resources)], launch_spec, own=kept)
     return folder

@@ -7,6 +7,7 @@ __all__ = ['load_model', 'batches', 'save_adapter', 'fit']
 
 # %% ../../nbs/commands/15_pieces.ipynb #6921a572
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from .supervised import command_config
 from .worker import write_description
 from ..compat import attention_name, set_attention
 from ..config import Config, make_config
-from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS
+from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS
 from ..config.settings import Settings
 from ..data.audit import audit_text
 from ..data.tokenizer import write_tokenizer
@@ -34,6 +35,7 @@ from ..parallel.assembly import assemble
 from ..planning.job import Job, find_resources, prepare, with_data
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, rank_count, this_rank
 from ..training.checkpoints import trained_tensors
+from ..training.examples import compute_reference, make_trainer, rows_reached
 from ..training.loop import Callback, Trainer, count_labels, train_loop
 from ..training.objectives import Objective, supervised
 from ..training.state import new_state
@@ -49,16 +51,8 @@ _DATA_OPTIONS = ["dataset_samples", "dataset_subset", "dataset_split", "map_row"
 _DATA_OPTIONS += ["prompt_column", "response_column", "prompt_template", "text_column", "train_on_prompt"]
 _DATA_OPTIONS += ["num_epochs", "max_steps"]
 _FIT_OPTIONS = [*_DATA_OPTIONS, "gradient_accumulation_steps", "eval_dataset", "eval_fraction", "eval_steps"]
-_FIT_OPTIONS += [
-    "lr",
-    "lr_scheduler",
-    "lr_warmup",
-    "lr_floor",
-    "wd",
-    "optimizer",
-    "grad_norm",
-    "apply_gradient_clipping",
-]
+_FIT_OPTIONS += ["lr", "lr_scheduler", "lr_warmup", "lr_floor", "wd", "optimizer"]
+_FIT_OPTIONS += ["grad_norm", "apply_gradient_clipping", "objective", *OBJECTIVE_OPTIONS, "loss"]
 
 # %% ../../nbs/commands/15_pieces.ipynb #f9e836eb
 def _settings(job: Job) -> Settings:
@@ -115,12 +109,12 @@ def _with_data(model: Any, dataset: Any, options: dict[str, Any], allowed: list[
     if job.base.spec.pictures:
         raise Refused("`load_model` leaves this model's vision tower out, and the data has pictures. Use `train`.")
     say(audit_text(job.corpus)) if this_rank() == 0 else None
-    return job, Trainer(model, job.config, settings, job.base.vision)
+    return job, make_trainer(model, job.config, settings, job.base.vision)
 
 # %% ../../nbs/commands/15_pieces.ipynb #12955fb8
 def batches(model: PreTrainedModel, dataset: Any, **options: Any) -> Iterator[dict[str, Any]]:
     """For each step, this rank's examples, as keyword arguments for the model."""
-    job, trainer = _with_data(model, dataset, options, _DATA_OPTIONS)
+    job, trainer = _with_data(model, dataset, options | {"objective": "sft"}, [*_DATA_OPTIONS, "objective"])
     schedule = job.schedule(rank_count())
     for rows in map(schedule.rows, range(1, schedule.steps + 1)):
         batch = trainer.batch(job.corpus, rows[this_rank() :: rank_count()])
@@ -156,18 +150,23 @@ def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
 def fit(
     model: PreTrainedModel,  # From `load_model`
     dataset: Any,
-    objective: Objective = supervised,
+    objective: Objective | str = "auto",  # A name, as for `train`, or a function of a whole micro-batch
     callbacks: Sequence[Callback] = (),
     **options: Any,  # Those of `train` that concern the data, the optimizer and validation
 ) -> list[dict[str, Any]]:
     """Train the model, and return each step's metrics."""
+    options |= {"objective": "sft" if callable(objective) else objective}
     (job, trainer), history, attention = _with_data(model, dataset, options, _FIT_OPTIONS), [], attention_name(model)
     state = new_state(trained_parameters(model), job.config.wd, job.config.optimizer)
     callbacks = [lambda _, metrics: history.append(metrics), *callbacks]
     choose_attention(model, job.base.size.packed, flash="attention" not in trainer.settings.plain_paths)
+    trainer.objective, schedule = objective if callable(objective) else supervised, job.schedule(rank_count())
     try:
-        schedule = job.schedule(rank_count())
-        train_loop(replace(trainer, objective=objective), state, job.corpus, schedule, job.held_out, callbacks)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, corpus in ("training", job.corpus), ("validation", job.held_out):
+                rows = rows_reached(schedule) if corpus is job.corpus else list(range(len(corpus or ())))
+                list(compute_reference(trainer, corpus, rows, Path(folder, name)) if corpus else ())
+            train_loop(trainer, state, job.corpus, schedule, job.held_out, callbacks)
     finally:
         set_attention(model, attention)
     return history

@@ -19,6 +19,7 @@ from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..config import Config, make_config
 from ..config.options import PER_START, RESUMABLE
 from ..data.corpus import MASK_RULES, damaged_file
+from ..data.preferences import asks_of
 from ..data.sources import is_path, local_files, parts_of
 from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail
@@ -31,11 +32,28 @@ from ..training.checkpoints import newest_checkpoint
 from ..ui.views import say
 
 # %% ../../nbs/commands/05_resuming.ipynb #4cfd8685
+def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:
+    loss, given = record.get("loss"), options.get("loss")
+    if loss and not (callable(given) and sorted(asks_of(given)) == loss["asks"]):
+        named = f"{loss['name']}({', '.join(loss['asks'])})"
+        raise Refused(
+            f"This run has a loss of your own, {named}, and code is not stored. In Python, give it again as --loss."
+        )
+    if given and not loss:
+        raise Refused("This run began with no --loss. To change its loss, start a new run with --init_adapter.")
+    if record.get("callbacks") and "callbacks" not in options:
+        raise Refused(
+            f"This run has callbacks ({', '.join(record['callbacks'])}), and code is not stored. In Python, give them "
+            "again as --callbacks, or give an empty list."
+        )
+
+
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     inherited = {name: value for name, value in record["config"].items() if name not in PER_START}
     saved = make_config(inherited.pop("model_name"), **inherited)
     if saved.eval_dataset is None and options.get("eval_dataset") is not None:
         raise Refused("This run began with no --eval_dataset. To add one, start a new run with --init_adapter.")
+    _check_functions(record, options)
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
     for name in options.keys() - set(RESUMABLE):
         if getattr(config, name) != getattr(saved, name):

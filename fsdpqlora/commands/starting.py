@@ -10,20 +10,22 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from .checking import plan_after_check
+from .hooks import Portable, name_of
 from .nodes import lead, node_launch_spec, with_own_data
 from .worker import training_task
 from ..config import Config
 from ..config.files import as_data, is_mix
-from ..config.options import CHAT_OPTIONS, PER_START, require
+from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
 from ..data.corpus import KEPT_IMAGES, MASK_RULES
 from ..data.images import image_root
+from ..data.preferences import asks_of
 from ..data.sources import with_absolute_paths
 from ..data.tokenizer import write_tokenizer
 from ..errors import Damaged, Refused, user_path
@@ -88,7 +90,7 @@ def check_folder(folder: RunFolder, overwrite: bool) -> None:
 
 # %% ../../nbs/commands/04_starting.ipynb #28d6e29c
 def _recorded_options(job: Job) -> dict[str, Any]:
-    options: dict[str, Any] = vars(job.config) | {"model_name": job.base.checkpoint.name, "map_row": None}
+    options: dict[str, Any] = vars(job.config) | {"model_name": job.base.checkpoint.name} | dict.fromkeys(PYTHON_ONLY)
     options["image_folder"] = (
         job.base.vision and not is_mix(job.config.dataset) and str(image_root(job.config)) or job.config.image_folder
     )
@@ -172,7 +174,8 @@ def _keep_initial(job: Job, folder: RunFolder) -> None:
 def _write_repeat(plan: Plan, folder: RunFolder) -> None:
     options, asked = _recorded_options(plan.job), plan.job.config
     options |= {name: getattr(Config, name) for name in (*PER_START, "output_dir", "overwrite")}
-    options |= {"world_size": plan.settings.world_size, "precision": plan.settings.precision, "map_row": asked.map_row}
+    options |= {"world_size": plan.settings.world_size, "precision": plan.settings.precision}
+    options |= {name: getattr(asked, name) for name in PYTHON_ONLY}
     for name in ("init_adapter", "llama_pro_path", "chat_template"):
         if options[name] and os.path.exists(os.path.expanduser(options[name])):
             options[name] = str(user_path(options[name]))
@@ -183,7 +186,17 @@ def _write_repeat(plan: Plan, folder: RunFolder) -> None:
 def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     """Give the locked folder, which holds the job's data, to a new supervisor."""
     config, settings, base = Config(**_recorded_options(plan.job)), plan.settings, plan.job.base
-    job = with_own_data(config, base, plan.job.schedule(settings.world_size).rows_per_step, folder)
+    asked = plan.job.config
+    loss, callbacks = asked.loss and Portable(asked.loss), list(map(Portable, asked.callbacks or ()))
+    folder.update(
+        loss=loss and {"name": name_of(loss), "asks": sorted(asks_of(loss))}, callbacks=list(map(name_of, callbacks))
+    )
+    job = with_own_data(
+        replace(config, loss=loss, callbacks=callbacks),
+        base,
+        plan.job.schedule(settings.world_size).rows_per_step,
+        folder,
+    )
     launch_spec = node_launch_spec(config, settings.device, settings.world_size)
     is_store = "store.json" in base.checkpoint.sizes  # Its name is then that of the model that it was made of
     folder.update(self_check=asdict(plan.resources.check))

@@ -17,14 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .hooks import UserCallbacks
 from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
+from ..data.batching import Schedule
 from ..data.tokenizer import has_tokenizer, load_tokenizer, write_tokenizer
 from ..errors import Refused, RunFailed
 from ..exporting.sharing import model_card
 from ..exporting.whole import save_model
 from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
-from ..inference.samples import sampler
+from ..inference.samples import answer_while_training, sample_request, sampler
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
@@ -41,7 +43,7 @@ from ..model.vocabulary import untrained_tokens
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.job import Base, Job
-from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, this_rank
+from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, sum_over_ranks, this_rank
 from ..training.callbacks import BestStep, Checkpoints, Report, reporter
 from fsdpqlora.training.checkpoints import (
     is_shared,
@@ -50,7 +52,9 @@ from fsdpqlora.training.checkpoints import (
     save_checkpoint,
     trained_tensors,
 )
+from ..training.examples import compute_reference, make_trainer, rows_reached
 from ..training.loop import Callback, Trainer, train_loop
+from ..training.losses import loss_of
 from ..training.profiling import profiling
 from ..training.state import TrainingState, new_state
 from ..weights.store import Store, damaged_files
@@ -160,7 +164,7 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, Tra
         with publishing(folder) as aside:
             write_description(job, spec.adapter, aside)
     state = new_state(trained_parameters(model), config.wd, config.optimizer)
-    return Trainer(model, config, settings, job.base.vision), state, spec.adapter
+    return make_trainer(model, config, settings, job.base.vision), state, spec.adapter
 
 # %% ../../nbs/commands/02_worker.ipynb #fa535fbd
 def _write_result(
@@ -176,11 +180,36 @@ def _write_result(
         with publishing(folder) as aside:
             (aside / "README.md").write_text(model_card(folder))
 
+# %% ../../nbs/commands/02_worker.ipynb #1826725f
+def _has_reference(job: Job, trainer: Trainer, schedule: Schedule, folder: RunFolder) -> bool:
+    """Compute what the run lacks of it. The answer is no if the run is stopped meanwhile."""
+    wanted = {"training": (job.corpus, rows_reached(schedule))} if loss_of(job.config) else {}
+    wanted |= {"validation": (job.held_out, list(range(len(job.held_out))))} if job.held_out else {}
+    for name, (corpus, rows) in wanted.items():
+        for _ in compute_reference(trainer, corpus, rows, folder.checkpoints / "reference" / name):
+            if job.config.init_adapter and not job.initial_weights:
+                raise Refused("The run has lost its first weights, which are its reference. Start a new run.")
+            if sum_over_ranks([bool(folder.stop_reason())])[0]:
+                return False
+    return True
+
+# %% ../../nbs/commands/02_worker.ipynb #5704f46b
+def _after_save(hooks: UserCallbacks, metrics: dict[str, Any], folder: RunFolder) -> None:
+    known = len(metrics)
+    hooks.emit("save", metrics)
+    if len(metrics) > known:
+        lines = Tail(folder.metrics).new_records()
+        rewrite_records(folder.metrics, (metrics if line["step"] == metrics["step"] else line for line in lines))
+
 # %% ../../nbs/commands/02_worker.ipynb #6e5ad20d
 def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report: Report) -> str:
     (trainer, state, adapter), config = _load(job, settings, folder), job.config
     schedule, shared = job.schedule(settings.world_size), is_shared(saves)
+    has_reference, latest = _has_reference(job, trainer, schedule, folder), dict[str, Any]()
     _restore(state, folder, saves, shared)
+    hooks = UserCallbacks(
+        config.callbacks or (), folder, partial(sample_request, job), partial(answer_while_training, job, trainer)
+    )
     confirm_store = _check_store_meanwhile(job.base.store_path(), reads=this_rank() % settings.local_ranks == 0)
 
     def record(state: TrainingState, metrics: dict[str, Any]) -> None:
@@ -188,6 +217,8 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
             append_record(folder.metrics, metrics)
             discard_replaced(folder)
         report(metrics)
+        latest.clear()
+        latest.update(metrics)
         if state.step % STEPS_TO_TRIM == 0 and settings.device == "cpu":
             trim_heap()
 
@@ -197,16 +228,18 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         if this_rank() == 0:
             flush_to_disk(folder.metrics)
         save_checkpoint(state, saves, shared, config.keep_checkpoints, best.step)
+        _after_save(hooks, latest, folder)
 
     checkpoints = Checkpoints(state, save, config.save_steps)
     logged = [line for line in Tail(folder.metrics).new_records() if "eval_loss" in line] if config.keeps_best else []
     best = BestStep(from_rank_0(logged), config.early_stopping_patience, checkpoints.finish)
     with profiling(config, folder.path / "profiles", settings.device) as profile:
-        callbacks: list[Callback] = [profile, record, sampler(job, trainer, folder), *[best] * config.keeps_best]
-        callbacks += [checkpoints, lambda *_: bool(folder.stop_reason())]
-        if not best.is_exhausted:
+        callbacks: list[Callback] = [profile, hooks, record, sampler(job, trainer, folder), *[best] * config.keeps_best]
+        callbacks += [checkpoints, lambda *_: bool(folder.stop_reason() or hooks.failure)]
+        if has_reference and not best.is_exhausted:
             train_loop(trainer, state, job.corpus, schedule, job.held_out, callbacks)
     _write_result(job, settings, state, adapter, folder)
+    hooks.raise_failure()
     if best.step:
         why = f"Stopped early, after {best.patience} validations with no new best. " * best.is_exhausted
         _notify(folder, f"{why}The best step is {best.step}: use it with --step best.")

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MACHINE_OPTIONS', 'NODE_OPTIONS', 'WANDB_OPTIONS', 'CYCLE_OPTIONS', 'PROFILE_OPTIONS', 'FORMAT_OPTIONS',
            'CHAT_OPTIONS', 'QUANTIZE_OPTIONS', 'GENERATE_OPTIONS', 'MERGE_OPTIONS', 'COLUMN_OPTIONS', 'ROW_OPTIONS',
-           'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE', 'AT_VALIDATION', 'in_groups', 'needless', 'require']
+           'OBJECTIVE_OPTIONS', 'PYTHON_ONLY', 'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE', 'AT_VALIDATION',
+           'in_groups', 'needless', 'require']
 
 # %% ../../nbs/config/02_options.ipynb #390a08f1
 from importlib.util import find_spec
@@ -34,7 +35,10 @@ GENERATE_OPTIONS = [*QUANTIZE_OPTIONS, "precision", "model_name", "weight_source
 MERGE_OPTIONS = ["host_gib", "hang_seconds", "force", "model_name", *FORMAT_OPTIONS, "disk_gib"]
 COLUMN_OPTIONS = ["prompt_column", "response_column", "prompt_template", "text_column"]
 ROW_OPTIONS = [*COLUMN_OPTIONS, "dataset_samples", "dataset_subset", "dataset_split", "image_folder", "map_row"]
+OBJECTIVE_OPTIONS = ["beta", "simpo_gamma", "cpo_alpha", "label_smoothing", "desirable_weight", "undesirable_weight"]
+PYTHON_ONLY = ["map_row", "loss", "callbacks"]  # They take functions
 EVALUATE_OPTIONS = [*GENERATE_OPTIONS, *ROW_OPTIONS, "tokens_per_pass", "context_length", "train_on_prompt", "train_on"]
+EVALUATE_OPTIONS += ["objective", *OBJECTIVE_OPTIONS, "loss"]
 
 # %% ../../nbs/config/02_options.ipynb #5c69f276
 PER_START = [
@@ -61,7 +65,7 @@ RESUMABLE += ["save_steps", "dataset", "eval_dataset", "image_folder", "log_to",
 RESUMABLE += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
 RESUMABLE += ["tokens_per_pass", "sharding_strategy", "compile", "weight_source", "mlp_tile_tokens", "fast_paths"]
 AT_VALIDATION = ["eval_steps", "early_stopping_patience", "sample_prompts", "sample_tokens"]
-RESUMABLE += ["price_per_hour", "keep_checkpoints", *AT_VALIDATION]
+RESUMABLE += ["price_per_hour", "keep_checkpoints", *AT_VALIDATION, "loss", "callbacks"]
 
 # %% ../../nbs/config/02_options.ipynb #6732a9ae
 _GROUPS = {
@@ -72,6 +76,7 @@ _GROUPS = {
         sample_tokens save_steps keep_checkpoints""",
     "learning": """gradient_accumulation_steps lr_scheduler lr_warmup lr_floor optimizer wd apply_gradient_clipping
         grad_norm seed""",
+    "preferences": f"objective {' '.join(OBJECTIVE_OPTIONS)}",
     "what is trained": """lora_alpha lora_dropout lora_target_modules lora_expert_rank use_rslora init_adapter init_step
         train_embeddings train_special_tokens weight_format n_bits expansion_rate llama_pro_path""",
     "the machine": f"{' '.join(MACHINE_OPTIONS + NODE_OPTIONS)} gpus disk_gib price_per_hour detach overwrite",
@@ -89,8 +94,8 @@ def in_groups(options: list[str]) -> dict[str, list[str]]:
     return {title: names for title, names in groups.items() if names}
 
 # %% ../../nbs/config/02_options.ipynb #52fbc553
-def needless(config: Config) -> list[str]:
-    """A line for each option that was set and changes nothing."""
+def needless(config: Config, taken: set[str] | frozenset[str] = frozenset()) -> list[str]:
+    """A line for each option that was set and changes nothing. `taken` are those that its loss asks for."""
     kind, cycles = config.train_type, config.profile
     adapter_options = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora"]
     adapter_options += ["lora_expert_rank"]
@@ -108,6 +113,7 @@ def needless(config: Config) -> list[str]:
         (PROFILE_OPTIONS, not (cycles or config.profile_memory), "--profile is false"),
         (["warmup_steps"], not cycles, "it is the profiler's. For the learning rate's warm-up, pass --lr_warmup"),
         ([name for name in CYCLE_OPTIONS if name != "warmup_steps"], not cycles, "--profile is false"),
+        (sorted(set(OBJECTIVE_OPTIONS) - taken), True, "this objective does not use it"),
         (["sample_tokens"], not config.sample_prompts, "there are no --sample_prompts"),
         (["wait_steps"], cycles and not config.repeat, "with --repeat 0, --profiling_frequency sets the wait"),
         (["profiling_frequency"], cycles and config.repeat, "--repeat is above 0"),

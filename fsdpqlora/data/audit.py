@@ -17,6 +17,20 @@ import xxhash
 from .corpus import SPLIT, Corpus, length_keeping, part_rows
 from ..errors import printable
 
+# %% ../../nbs/data/10_audit.ipynb #bf96cb1c
+def _preference_lines(audit: dict[str, Any]) -> list[str]:
+    if pairs := audit.get("pairs"):
+        count, share = pairs["count"], pairs["chosen_longer"] / pairs["count"]
+        means = f"{pairs['chosen'] / count:,.0f} tokens against {pairs['rejected'] / count:,.0f} on average"
+        risk = " The model may learn only to write more." * (share > 0.7 and count >= 10)
+        return [f"  The chosen reply is the longer one in {share:.0%} of pairs ({means}).{risk}"]
+    if labels := audit.get("labels"):
+        good, bad = labels.get("true", 0), labels.get("false", 0)
+        rarer = f"--{'desirable' if good < bad else 'undesirable'}_weight {max(good, bad) / max(1, min(good, bad)):.2g}"
+        advice = f" {rarer} would balance them." * (0 < min(good, bad) < 0.75 * max(good, bad))
+        return [f"  {good:,} replies are labelled true and {bad:,} false.{advice}"]
+    return []
+
 # %% ../../nbs/data/10_audit.ipynb #faa3dfb1
 def _histogram(lengths: dict[int, int]) -> list[str]:
     width = -(-(max(lengths) - min(lengths) + 1) // 6)
@@ -49,6 +63,7 @@ def audit_text(corpus: Corpus, title: str = "Data") -> str:
         for number, (part, rows) in enumerate(part_rows(corpus), 1)
     ]
     lines += [f"  {event['count']:,} {name} ({_row_numbers(event)})" for name, event in audit["events"].items()]
+    lines += _preference_lines(audit)
     if audit["conversations"] and audit.get("unknown_tags"):
         lines.append(
             f"  The template writes {', '.join(audit['unknown_tags'])}, which this tokenizer takes as plain text."
@@ -91,8 +106,13 @@ def preview_of(corpus: Corpus, tokenizer: Any, n_rows: int = 3) -> Preview:
     """The audit and first rows of `corpus`."""
     rows = []
     for index in range(min(n_rows, len(corpus))):
-        runs = groupby(zip(*corpus[index], strict=True), key=lambda token: bool(token[1]))
-        rows.append((corpus.origin(index), [(tokenizer.decode([int(i) for i, _ in run]), on) for on, run in runs]))
+        label = corpus.columns(index).get("label")
+        names = [", chosen", ", rejected"] if corpus.cuts is not None else [f", {label}".lower() * (label is not None)]
+        for name, side in zip(names, corpus.sides(index), strict=True):
+            runs = groupby(zip(*side, strict=True), key=lambda token: bool(token[1]))
+            rows.append(
+                (corpus.origin(index) + name, [(tokenizer.decode([int(i) for i, _ in run]), on) for on, run in runs])
+            )
     return Preview(audit_text(corpus), rows)
 
 # %% ../../nbs/data/10_audit.ipynb #a36efc98

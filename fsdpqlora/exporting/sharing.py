@@ -44,6 +44,9 @@ def model_card(folder: RunFolder) -> str:
     facts |= {"Precision": record["plan"]["settings"]["precision"]} | {
         name: config[name] for name in _SHOWN + _SHOWN_OF_ADAPTER * is_adapter
     }
+    facts |= {
+        name: config[name] for name in ("objective", "beta") if config.get("objective") not in (None, "auto", "sft")
+    }
     facts |= {"n_bits": config["n_bits"]} if "hqq" in config["train_type"] else {}
     facts["Training loss, first and last step"] = f"{steps[0]['loss']:.3f}, {steps[-1]['loss']:.3f}"
     if validated := [line[key] for line in steps for key in ("eval_loss_before", "eval_loss") if key in line]:

@@ -18,6 +18,7 @@ from ..data.files import column_key
 from ..data.images import Vision, image_path, image_root
 from ..data.layouts import Example, to_example
 from ..data.masks import ChatFormat, Masked, is_reply
+from ..data.preferences import row_kind, to_labelled, to_pair
 from ..data.processors import expanded
 from ..data.sources import read_examples
 from ..errors import Refused
@@ -67,6 +68,10 @@ def check_positions(prompts: list[Prompt], new_tokens: int, positions: int | Non
 
 # %% ../../nbs/inference/03_prompts.ipynb #7237bdd9
 def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[Example, list[str]]:
+    if (kind := row_kind(row, config)) != "plain":
+        example, unused = (to_pair if kind == "pairs" else to_labelled)(row, config, *rest)
+        is_bad = example.columns.get("label") is False  # A bad reply is no reference
+        return replace(example, messages=example.messages[: -1 if is_bad else None]), unused
     try:
         return to_example(row, config, *rest)
     except Refused as refusal:

@@ -32,6 +32,7 @@ class ExampleBounds:
 
     lengths: list[int]
     device: torch.device
+    sharing: tuple[Tensor, Tensor] | None = None  # From `shared_layout`, if rows share their first tokens
 
     def __post_init__(self) -> None:
         self.host_offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
@@ -74,13 +75,16 @@ def packed_attention(
     """Causal attention within each row, in the form that transformers calls."""
     q, k, v = map(autocast_input, (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    if sharing := example_bounds.sharing:
+        q, k, v = (tensor.transpose(1, 2).index_select(1, sharing[0]).transpose(1, 2) for tensor in (q, k, v))
     if flash and softcap is None and q.shape[-1] == v.shape[-1] and has_flash(q.device, q.dtype, q.shape[-1]):
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
         bounds = example_bounds.offsets, example_bounds.host_offsets
-        return flash_attention(q, k, v, *bounds, scale, sliding_window or 0, s_aux)[0][None], None
-    rows = zip(*(tensor.split(example_bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
-    outputs = [_attend_row(*row, scale, sliding_window, softcap, s_aux) for row in rows]
-    return torch.cat(outputs).flatten(1, 2)[None], None
+        output = flash_attention(q, k, v, *bounds, scale, sliding_window or 0, s_aux)[0]
+    else:
+        rows = zip(*(tensor.split(example_bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
+        output = torch.cat([_attend_row(*row, scale, sliding_window, softcap, s_aux) for row in rows]).flatten(1, 2)
+    return (output.index_select(0, sharing[1]) if sharing else output)[None], None
 
 
 PACKED = "fsdpqlora_packed"

@@ -25,8 +25,8 @@ def _mark_varying(hidden: Tensor, arguments: Any) -> None:
             for dim in (0, 1):  # A size of 1 is never left open, so a packed micro-batch varies only in length
                 mark_dynamic(leaf, dim)
         elif hasattr(leaf, "host_offsets"):
-            mark_dynamic(leaf.offsets, 0)
-            mark_dynamic(leaf.host_offsets, 0)
+            for tensor in (leaf.offsets, leaf.host_offsets, *(leaf.sharing or ())):
+                mark_dynamic(tensor, 0)
 
 # %% ../../nbs/parallel/05_compiling.ipynb #7591c477
 class Compiled:

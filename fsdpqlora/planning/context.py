@@ -29,4 +29,4 @@ def prepare_for(config: Config, resources: Resources, for_real: bool = True) -> 
     reason = f"context_length: {chosen.context_length:,} keeps {whole / sum(lengths.values()):.0%} of rows whole"
     reason += f"; {wanted:,} would not fit" * (chosen is not configs[0])
     cut = with_data(chosen, job.base, job.tokenizer_folder, job.day)
-    return replace(cut, initial_weights=job.initial_weights, reasons=(reason,))
+    return replace(cut, initial_weights=job.initial_weights, reasons=(*job.reasons, reason))

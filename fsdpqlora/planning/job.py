@@ -23,7 +23,9 @@ from ..config.options import require
 from ..data.batching import Schedule, make_schedule
 from ..data.corpus import Corpus, build_corpora
 from ..data.images import PROCESSOR_FILES, Vision, vision_of
+from ..data.preferences import asks_of
 from ..data.processors import ProcessorVision
+from ..data.sources import with_objective
 from ..data.tokenizer import has_tokenizer, load_tokenizer, with_chat_choices
 from ..errors import GIB, Damaged, Refused, gib
 from ..folder import RunFolder
@@ -50,6 +52,8 @@ from .selfcheck import check_file, read_check
 from .workload import ModelSize, Workload, largest_pass, measure_model
 from ..training.adam8bit import BLOCK
 from ..training.checkpoints import kept_step, newest_checkpoint, trained_tensors
+from ..training.examples import check_loss
+from ..training.losses import loss_of
 from ..training.state import MOMENTS
 from ..weights.downloads import folder_bytes
 from ..weights.prequantized import quantization_of, skipped_modules
@@ -231,6 +235,12 @@ def open_base(
     )
 
 # %% ../../nbs/planning/08_job.ipynb #c5e57f9c
+def _forward_steps(asks: set[str], schedule: Schedule) -> float:
+    """The steps' worth of forward passes that the reference and KTO's estimate take."""
+    epoch = min(schedule.steps, schedule.n_rows / schedule.rows_per_step)
+    return epoch * bool(asks & {"reference", "rejected_reference", "kl"}) + (epoch + schedule.steps) * ("kl" in asks)
+
+
 def chosen_tokenizer(config: Config, base: Base, folder: Path | None) -> Any:
     """The tokenizer in `folder`, or else the model's, with the template and the options that `config` sets."""
     return with_chat_choices(load_tokenizer(folder or base.checkpoint.folder, base.checkpoint.folder), config)
@@ -263,9 +273,10 @@ class Job:
         """This job in numbers."""
         config, ranks = self.config, resources.ranks(self.config)
         schedule, passes = self.schedule(ranks), config.gradient_accumulation_steps
-        context = int(config.context_length)
-        lengths = np.minimum(self.corpus.lengths, context)  # Advice may try a shorter context
-        held = 0 if self.held_out is None else min(context, int(self.held_out.lengths.max()))
+        sides, packed = 1 + (self.corpus.cuts is not None), self.base.size.packed
+        context, asks = sides * int(config.context_length), asks_of(loss_of(config))
+        lengths = np.minimum(self.corpus.room(packed), context)  # Advice may try a shorter context
+        held = 0 if self.held_out is None else min(context, int(self.held_out.room(packed).max()))
         sample = [self.corpus[row][1] for row in range(0, len(lengths), max(1, len(lengths) // 200))]
         return self.base.workload(
             elsewhere=resources.is_described,
@@ -283,8 +294,9 @@ class Job:
             writes_model=not self.base.spec.adapter,
             logger_bytes=GIB // 4 * (config.log_to in ("wandb", "tensorboard")),
             merged_tokens=largest_pass(lengths, schedule, ranks, 1, self.base.size.packed) if passes > 1 else 0,
-            context=float(np.average(lengths, weights=lengths)),
-            label_share=float(np.concatenate(sample).mean()),
+            context=float(np.average(lengths, weights=lengths)) / sides,
+            label_share=1 if "prompt" in asks else float(np.concatenate(sample).mean()),
+            forward_steps=_forward_steps(asks, schedule),
         )
 
 # %% ../../nbs/planning/08_job.ipynb #cd47928b
@@ -335,6 +347,7 @@ def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
 # %% ../../nbs/planning/08_job.ipynb #499b9662
 def with_data(config: Config, base: Base, tokenizer_folder: Path | None = None, day: date | None = None) -> Job:
     """The job of `config`'s data on `base`."""
+    asked, config = config.objective, with_objective(config)
     only_dummy = isinstance(config.dataset, str) and config.dataset == "dummy" and config.eval_dataset is None
     if config.context_length == "auto":
         if only_dummy:
@@ -345,9 +358,13 @@ def with_data(config: Config, base: Base, tokenizer_folder: Path | None = None, 
     corpora = build_corpora(config, tokenizer, base.size.vocabulary, base.vision, day)
     base = base.with_pictures() if any(corpus and corpus.audit.get("images") for corpus in corpora) else base
     job = Job(config, base, *corpora, day=day, tokenizer_folder=tokenizer_folder)
+    if asked == "auto" and config.objective in ("dpo", "kto"):
+        has = "chosen and rejected" if config.objective == "dpo" else "a label of true or false"
+        job.reasons = (f"objective: {config.objective}, since the rows have {has}",)
+    check_loss(config, job.corpus)
     if config.image_folder and not base.vision:
         raise Refused("--image_folder needs a model that takes pictures, such as LLaVA. Leave it out.")
-    longest = max(corpus.lengths.max() for corpus in (job.corpus, job.held_out) if corpus is not None)
+    longest = max(corpus.longest_sides.max() for corpus in (job.corpus, job.held_out) if corpus is not None)
     if base.positions and longest > base.positions:
         raise Refused(f"This model knows only {base.positions} positions. Pass --context_length {base.positions}.")
     return job

@@ -17,6 +17,7 @@ from typing import Any
 from ..config.options import needless
 from ..config.settings import Settings
 from ..data.audit import audit_text, overlap_text
+from ..data.preferences import asks_of
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
@@ -25,6 +26,7 @@ from .forecast import Forecast, forecast
 from .job import Job
 from .speed import limiter
 from .workload import Workload
+from ..training.losses import loss_of
 
 # %% ../../nbs/planning/10_plan.ipynb #3c503535
 def _columns(need: Forecast) -> dict[str, dict[str, float]]:
@@ -104,12 +106,19 @@ def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
     return lines
 
 # %% ../../nbs/planning/10_plan.ipynb #712b937e
+_FORWARD_SHARE = 0.4  # Of a step's time: a half, or a third if every block is checkpointed
+
+
 def _speed(plan: "Plan") -> dict[str, Any]:
     causes = time_of(plan.work, plan.settings, plan.resources)
     seconds, price, limit = sum(causes.values()), plan.job.config.price_per_hour, limiter(causes)
     rate, hours = (
         plan.work.step_tokens / seconds,
-        (seconds * plan.work.steps + COMPILE_SECONDS * plan.settings.compile) / 3600,
+        (
+            seconds * (plan.work.steps + _FORWARD_SHARE * plan.work.forward_steps)
+            + COMPILE_SECONDS * plan.settings.compile
+        )
+        / 3600,
     )
     faster = plan.fits and faster_options(plan.job, plan.resources, rate, waits=limit.startswith("the "))
     rates, measured = asdict(plan.resources.rates(plan.settings.precision)), plan.resources.check.rates
@@ -137,7 +146,7 @@ def _warnings(plan: "Plan") -> list[str]:
         found.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
     if config.compile is True and not plan.settings.compile and "compile" not in plan.settings.plain_paths:
         found.append(f"--compile has no effect: this CPU emulates {plan.settings.precision}. Use --precision fp32.")
-    return found + plan.resources.check.lines(config) + needless(config)
+    return found + plan.resources.check.lines(config) + needless(config, asks_of(loss_of(config)))
 
 # %% ../../nbs/planning/10_plan.ipynb #7d938771
 def _summary(plan: "Plan") -> dict[str, Any]:

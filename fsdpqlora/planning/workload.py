@@ -252,6 +252,7 @@ class Workload:
     label_share: float = 1  # Of the tokens, those that are learnt
     moment_bytes: float = 4  # In memory. A checkpoint always has 4
     kept_checkpoints: int = 2
+    forward_steps: float = 0  # Forward passes besides those of the steps, in steps' worth
     replies: int = 0  # That are generated at once
 
     @property

@@ -13,6 +13,7 @@ from typing import Any
 from uuid import uuid4
 
 from ..config import Config
+from ..config.options import PYTHON_ONLY
 from ..errors import Refused
 from ..folder import RunFolder, best_step
 from ..ranks import heartbeat, sum_over_ranks, this_rank
@@ -80,7 +81,9 @@ def _to_wandb(config: Config, folder: RunFolder) -> Iterator[Report]:
     except wandb.Error as error:
         raise Refused(f"wandb did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
     with run:
-        run.config.update(vars(config), allow_val_change=True)
+        run.config.update(
+            {name: value for name, value in vars(config).items() if name not in PYTHON_ONLY}, allow_val_change=True
+        )
         yield lambda line: run.log(_numbers(line), step=line["step"])
 
 # %% ../../nbs/training/07_callbacks.ipynb #11a9a3da

@@ -9,7 +9,7 @@ __all__ = ['FP16_SCALE', 'STEPS_TO_DOUBLE', 'Callback', 'count_labels', 'Trainer
 # %% ../../nbs/training/04_loop.ipynb #3c2162f5
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +40,7 @@ from fsdpqlora.ranks import (
 )
 from .emulation import fastest_matmuls
 from .loss import is_packed, summed_loss
-from .objectives import Objective, supervised
+from .objectives import Figures, Objective, supervised
 from .state import TrainingState
 
 # %% ../../nbs/training/04_loop.ipynb #0f0e0fd9
@@ -65,8 +65,12 @@ class Trainer:
 
     def batch(self, corpus: Corpus, rows: list[int]) -> Batch:
         """The tensors of one micro-batch, whose examples are at these indices of `corpus`."""
-        pictures = [image_root(self.config) / name for row in rows for name in corpus.images(row)]
         batch = collate([corpus[row] for row in rows], is_packed(self.model), self.settings.device)
+        return self.with_pictures(batch, corpus, rows)
+
+    def with_pictures(self, batch: Batch, corpus: Corpus, rows: list[int]) -> Batch:
+        """`batch`, with the pictures of those examples."""
+        pictures = [image_root(self.config) / name for row in rows for name in corpus.images(row)]
         inputs = self.vision.inputs(pictures, batch.ids) if self.vision else {}
         batch.pictures = {name: to_device(tensor, self.settings.device) for name, tensor in inputs.items()}
         batch.pixels = batch.pictures.get("pixel_values")
@@ -74,12 +78,20 @@ class Trainer:
 
     def micro_batches(self, corpus: Corpus, rows: list[int], at_least: int = 1) -> list[list[int]]:
         """This rank's share of some examples."""
-        lengths, limit = corpus.lengths[rows].tolist(), self.settings.tokens_per_pass
+        lengths, limit = corpus.room(is_packed(self.model))[rows].tolist(), self.settings.tokens_per_pass
         dealt = deal(lengths, rank_count(), limit, at_least, is_packed(self.model))
         return [[rows[index] for index in indices] for indices in dealt[this_rank()]]
 
+    def count(self, corpus: Corpus, rows: list[int]) -> int:
+        """What the summed loss of some examples is divided by."""
+        return count_labels(corpus, rows)
+
+    def losses(self, corpus: Corpus, rows: list[int], figures: Figures | None) -> Callable[..., Tensor]:
+        """A function from some of a step's `rows`, a dtype and a gradient scale, to their summed loss."""
+        return lambda mine, *how: summed_loss(self.model, self.batch(corpus, mine), *how, self.objective, figures)
+
     def accumulate(
-        self, corpus: Corpus, rows: list[int], loss_scale: float | None, figures: dict[str, Tensor] | None = None
+        self, corpus: Corpus, rows: list[int], loss_scale: float | None, figures: Figures | None = None
     ) -> tuple[list[list[int]], Tensor]:
         """This rank's micro-batches, and each one's summed loss, still on the device.
 
@@ -90,31 +102,42 @@ class Trainer:
         # Each further micro-batch would bring streamed weights over the bus again
         at_least = self.config.gradient_accumulation_steps if loss_scale and not settings.streams else 1
         micro_batches = self.micro_batches(corpus, rows, at_least)
-        scale = loss_scale * rank_count() / count_labels(corpus, rows) if loss_scale else None
+        scale = loss_scale * rank_count() / self.count(corpus, rows) if loss_scale else None
+        loss_of = self.losses(corpus, rows, figures)
         for mine in micro_batches:
             if settings.no_sync and isinstance(self.model, FSDPModule):
                 self.model.set_requires_gradient_sync(mine is micro_batches[-1])
             with fastest_matmuls(settings.device, dtype):
-                sums.append(summed_loss(self.model, self.batch(corpus, mine), dtype, scale, self.objective, figures))
+                sums.append(loss_of(mine, dtype, scale))
         return micro_batches, torch.stack(sums)
 
     def run(self, corpus: Corpus, rows: list[int], loss_scale: float | None = None) -> tuple[float, list[int]]:
         """This rank's share of the mean loss, and its examples in micro-batches whose loss was not finite."""
         micro_batches, sums = self.accumulate(corpus, rows, loss_scale)
         losses = sums.tolist()  # GPU sync
-        return sum(losses) / count_labels(corpus, rows), _broken_rows(micro_batches, losses)
+        return sum(losses) / self.count(corpus, rows), _broken_rows(micro_batches, losses)
 
 # %% ../../nbs/training/04_loop.ipynb #428d5f50
+def _means(figures: Figures, totals: list[float]) -> dict[str, float]:
+    """Each figure's mean over all ranks, given this rank's `totals` of them. Not every rank need have each."""
+    sums, counts = defaultdict[str, float](float), defaultdict[str, float](float)
+    own = [(name, total, count) for (name, (_, count)), total in zip(figures.items(), totals, strict=True)]
+    for name, total, count in sorted(sum(from_all_ranks(own), [])):
+        sums[name], counts[name] = sums[name] + total, counts[name] + count
+    means = {name: sums[name] / counts[name] for name in sums if counts[name] and math.isfinite(sums[name])}
+    if means.keys() >= {"chosen_reward", "rejected_reward"}:
+        means["reward_margin"] = means["chosen_reward"] - means["rejected_reward"]
+    return means
+
+
 def validate(trainer: Trainer, corpus: Corpus) -> dict[str, float]:
-    """The `loss` and the other figures, as means over every label in `corpus`. Every rank must call this."""
+    """The mean `loss` over all of `corpus`, and the other figures. Every rank must call this."""
     set_dropout(trainer.model, False)
-    totals = Counter[str]()
-    for start in range(0, len(corpus), 256):
-        figures: dict[str, Tensor] = {}
-        _, sums = trainer.accumulate(corpus, list(range(start, min(start + 256, len(corpus)))), None, figures)
-        totals.update({name: value.item() for name, value in ({"loss": sums.double().sum()} | figures).items()})
-    count = count_labels(corpus, list(range(len(corpus))))
-    return {name: total / count for name, total in zip(totals, sum_over_ranks(list(totals.values())), strict=True)}
+    figures: Figures = {}
+    groups = [list(range(start, min(start + 256, len(corpus)))) for start in range(0, len(corpus), 256)]
+    mine = sum(trainer.accumulate(corpus, rows, None, figures)[1].double().sum().item() for rows in groups)
+    loss = sum_over_ranks([mine])[0] / trainer.count(corpus, list(range(len(corpus))))
+    return {"loss": loss} | _means(figures, [total.item() for total, _ in figures.values()])
 
 
 def validation_loss(trainer: Trainer, corpus: Corpus) -> float:
@@ -134,15 +157,16 @@ def learning_rate(step: int, steps: int, config: Config) -> float:
 
 # %% ../../nbs/training/04_loop.ipynb #0ba263e3
 def _totals(
-    trainer: Trainer, gradients: list[Tensor], sums: Tensor, figures: dict[str, Tensor]
-) -> tuple[list[float], dict[str, float], float]:
-    """This rank's losses; the totals of the `loss` and the figures over all ranks; and the whole gradient's norm."""
+    trainer: Trainer, gradients: list[Tensor], sums: Tensor, figures: Figures
+) -> tuple[list[float], float, float, dict[str, float]]:
+    """This rank's losses; their total over all ranks; the whole gradient's norm; and the figures' means."""
     own_norm = torch.nn.utils.get_total_norm(gradients).to(sums.device)
-    own = torch.cat([sums, torch.stack([*figures.values(), own_norm])]).tolist()  # The step's one GPU sync
-    losses = own[: len(sums)]
-    *totals, squares = sum_over_ranks([sum(losses), *own[len(sums) : -1], own[-1] ** 2])
+    scalars = torch.stack([own_norm, *(total for total, _ in figures.values())])
+    own = torch.cat([sums, scalars]).tolist()  # The step's one GPU sync
+    losses, (own_norm, *totals) = own[: len(sums)], own[len(sums) :]
+    total, squares = sum_over_ranks([sum(losses), own_norm**2])
     norm = math.sqrt(squares * trainer.settings.shards / rank_count())  # Each replica was counted
-    return losses, dict(zip(["loss", *figures], totals, strict=True)), norm
+    return losses, total, norm, _means(figures, totals)
 
 # %% ../../nbs/training/04_loop.ipynb #546bdf05
 FP16_SCALE, STEPS_TO_DOUBLE = 2.0**12, 200
@@ -154,13 +178,16 @@ def _adjust_loss_scale(state: TrainingState, overflowed: bool) -> None:
         state.loss_scale, state.steps_at_scale = state.loss_scale * (0.5 if overflowed else 2), 0
 
 
-def _not_finite(step: int, loss: float, corpus: Corpus, rows: list[int], broken: list[int]) -> RunFailed:
+def _not_finite(
+    step: int, loss: float, corpus: Corpus, rows: list[int], broken: list[int], config: Config
+) -> RunFailed:
     suspects = sorted(row for share in from_all_ranks(broken) for row in share) or sorted(rows)
     listed = "; ".join(map(corpus.origin, suspects[:16])) + ("; ..." if len(suspects) > 16 else "")
+    fix = "Look at them with `fsdpqlora preview`; if they are sound, lower --lr or use --precision bf16 or fp32."
+    own = "Check that your loss function gives a finite number and gradient for each of them. " * bool(config.loss)
     return RunFailed(
         f"The {'gradient' if math.isfinite(loss) else 'loss'} of step {step} is not finite, and was not applied. "
-        f"Its rows: {listed}. Look at them with `fsdpqlora preview`; if they are sound, lower --lr or use --precision "
-        "bf16 or fp32.",
+        f"Its rows: {listed}. {own}{fix}",
         cause="not_finite",
     )
 
@@ -196,12 +223,11 @@ def train_loop(
         torch.manual_seed(hash((config.seed, step, this_rank())))  # So that a resumed run drops out the same values
         set_dropout(trainer.model, config.lora_dropout > 0)
         loss_scale = state.loss_scale * FP16_SCALE if is_fp16 else 1.0
-        figures: dict[str, Tensor] = {}
+        figures: Figures = {}
         micro_batches, sums = trainer.accumulate(corpus, rows, loss_scale, figures)
         gradients = [local(parameter.grad) for parameter in state.parameters.values() if parameter.grad is not None]
-        losses, totals, scaled_norm = _totals(trainer, gradients, sums, figures)
-        means = {name: total / count_labels(corpus, rows) for name, total in totals.items()}
-        loss, norm = means["loss"], scaled_norm / loss_scale
+        losses, total, scaled_norm, means = _totals(trainer, gradients, sums, figures)
+        loss, norm = total / trainer.count(corpus, rows), scaled_norm / loss_scale
 
         # Clip and update
         if is_finite := math.isfinite(loss) and math.isfinite(norm):
@@ -213,20 +239,21 @@ def train_loop(
         elif not (math.isfinite(loss) and loss_scale > 1):
             _finish(callbacks, state)  # The steps before this one are sound, and worth saving
             heartbeat(phase="train")
-            raise _not_finite(step, loss, corpus, rows, _broken_rows(micro_batches, losses))
+            raise _not_finite(step, loss, corpus, rows, _broken_rows(micro_batches, losses), config)
         if is_fp16:
             _adjust_loss_scale(state, overflowed=not is_finite)
         del gradients
         state.optimizer.zero_grad()
         state.step = step
-        metrics = {"step": step, **means, "lr": rate, "grad_norm": norm if is_finite else None}
+        metrics = {"step": step, "loss": loss, **means, "lr": rate, "grad_norm": norm if is_finite else None}
         metrics |= {"tokens": int(corpus.lengths[rows].sum()), "seconds": time.monotonic() - started}
 
         # Validate, log, save, and perhaps stop
         if held_out is not None and (step % eval_steps == 0 or step == schedule.steps):
             heartbeat(phase="evaluate")
             validated |= {f"eval_{name}": value for name, value in validate(trainer, held_out).items()}
-        wishes = [callback(state, metrics | validated) is True for callback in callbacks]
+        metrics |= validated
+        wishes = [callback(state, metrics) is True for callback in callbacks]
         if sum_over_ranks([any(wishes)])[0]:
             break
     _finish(callbacks, state)

@@ -19,7 +19,7 @@ from ..data.batching import Batch
 from ..errors import Refused
 from ..model.attention import PACKED, ExampleBounds, rotations_by_example
 from ..ranks import heartbeat, to_device
-from .objectives import Objective, supervised
+from .objectives import Figures, Objective, add_figure, supervised
 
 # %% ../../nbs/training/00_loss.ipynb #41110422
 _PROBE = (2.0**-12, 2.0**30, -40.0, 1.0, 25.0)
@@ -55,7 +55,7 @@ def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last hidden state of each position whose next token is trained."""
     head, device = model.get_output_embeddings(), batch.ids.device
     inputs = (
-        {"position_ids": batch.positions, "example_bounds": ExampleBounds(batch.lengths, device)}
+        {"position_ids": batch.positions, "example_bounds": ExampleBounds(batch.lengths, device, batch.sharing)}
         if is_packed(model)
         else {}
     )
@@ -107,7 +107,8 @@ def _token_weights(objective: Objective, losses: Tensor, counts: list[int] | Non
     """The objective's value, and its derivative with respect to each token's cross-entropy."""
     with torch.enable_grad():
         value = objective(list((-losses.requires_grad_()).split(counts or len(losses))))
-        return value.detach(), torch.autograd.grad(value, losses)[0][:, None]
+        weights = torch.autograd.grad(value, losses)[0] if value.requires_grad else torch.zeros_like(losses)
+        return value.detach(), weights[:, None]
 
 # %% ../../nbs/training/00_loss.ipynb #1b136b16
 def summed_loss(
@@ -116,7 +117,7 @@ def summed_loss(
     dtype: torch.dtype = torch.float32,
     gradient_scale: float | None = None,  # If given, add this times the loss's gradient to the parameters'
     objective: Objective = supervised,
-    figures: dict[str, Tensor] | None = None,  # If given, its `token_accuracy` counts the labels that were likeliest
+    figures: Figures | None = None,  # If given, it gets the `token_accuracy`: the share of labels that were likeliest
 ) -> Tensor:
     """The loss of a micro-batch, summed over its labels."""
     autocast = torch.autocast(batch.ids.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
@@ -132,7 +133,7 @@ def summed_loss(
         loss, weights = _token_weights(objective, tokens[:, 0].clone(), batch.label_counts)
         gradient = None if scale is None else through_head(weights * scale)[1]
     if figures is not None:
-        figures["token_accuracy"] = figures.get("token_accuracy", 0) + batch.weight * tokens[:, 1].sum()
+        add_figure(figures, "token_accuracy", batch.weight * tokens[:, 1].sum(), batch.weight * len(tokens))
     if gradient is not None:
         edge = torch.autograd.graph.get_gradient_edge(hidden)
         del hidden, through_head  # A hidden state fewer during the backward pass

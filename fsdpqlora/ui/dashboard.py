@@ -64,7 +64,7 @@ class History:
         return self
 
 # %% ../../nbs/ui/00_dashboard.ipynb #e8d49d69
-_STARTING = ("start", "meet", "connect", "open", "quantize", "load")
+_STARTING = ("start", "meet", "connect", "open", "quantize", "load", "reference")
 
 
 def _bar(done: float) -> str:
@@ -79,7 +79,8 @@ def status_line(history: History) -> str:
         seconds = max(sum(line["seconds"] for line in history.recent), 1e-9)
         total = history.plan.get("steps") or last["step"]
         parts += [f"step {last['step']}/{total}", f"loss {last['loss']:.3f}"]
-        parts += [f"accuracy {last['token_accuracy']:.0%}"] if "token_accuracy" in last else []
+        parts += [f"margin {last['reward_margin']:.2f}"] if "reward_margin" in last else []
+        parts += [f"accuracy {last[name]:.0%}" for name in ("token_accuracy", "reward_accuracy") if name in last][:1]
         parts += [f"eval {history.validations.last['loss']:.3f}"] if history.validations.last else []
         rate = sum(line["tokens"] for line in history.recent) / seconds
         parts.append(f"{rate:,.0f} tokens/s" if rate >= 10 else f"{rate:.2g} tokens/s")
