@@ -144,9 +144,15 @@ def set_attention(model: Any, name: str) -> None:
     model.config.get_text_config()._attn_implementation = name
 
 # %% ../nbs/04_compat.ipynb #2ebb5fac
-def generating_on(model: Any, device: str) -> Any:
-    """A context in which `model.device` is `device`."""
-    return patch.object(type(model), "device", torch.device(device))
+def generating_on(model: Any, device: str) -> ExitStack:
+    """A context in which `model.device` is `device`, and an encoder that serves as a decoder counts its own positions."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    stack = ExitStack()
+    stack.enter_context(patch.object(type(model), "device", torch.device(device)))
+    if type(model.config) in MODEL_FOR_MASKED_LM_MAPPING:
+        stack.enter_context(patch.object(model, "_prepare_position_ids_for_generation", lambda *_: None))
+    return stack
 
 # %% ../nbs/04_compat.ipynb #499d4d2f
 @contextmanager

@@ -27,7 +27,7 @@ from transformers import (
 from ..compat import generating_on
 from ..config.settings import Sampling, Settings
 from ..data.images import Vision
-from ..model.families import can_pad_left
+from ..model.families import can_pad_left, family_of
 from ..ranks import compute_dtype, heartbeat
 
 # %% ../../nbs/inference/02_engine.ipynb #6320c007
@@ -132,8 +132,10 @@ class Engine:
         return [one.text(row, is_final=True) for one in found for row in range(len(one.tokens))]
 
     def _groups(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
-        pads = can_pad_left(self.model)
-        for _, group in groupby(prompts, lambda prompt: object() if prompt.images else pads or len(prompt.ids)):
+        pads, is_alone = can_pad_left(self.model), not family_of(self.model.config).may_batch
+        for _, group in groupby(
+            prompts, lambda prompt: object() if prompt.images or is_alone else pads or len(prompt.ids)
+        ):
             yield list(group)
 
 # %% ../../nbs/inference/02_engine.ipynb #cf84d449

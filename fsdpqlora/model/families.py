@@ -32,7 +32,7 @@ class Family:
     projector: str = ""  # The module after the tower
     pictures: str = ""  # If we can give it pictures: its kind of tower
     may_pack: bool = True  # If false, its examples are padded even though `can_pack` sees no obstacle
-    may_pad_left: bool = True  # If false, only prompts of one length generate together
+    may_batch: bool = True  # If false, it generates for one prompt at a time
     unquantized: tuple[str, ...] = ()  # Linears whose `.weight` the model reads, which stay frozen as they are
     unadapted: tuple[str, ...] = ()  # Linears, or modules of them, on which PEFT takes no adapter
     lookups: tuple[str, ...] = ()  # Further large embeddings, which stay in the store
@@ -65,6 +65,7 @@ _FAMILIES = {
     "llama4": _with_towers("vision_model", projector=_PROJECTOR),
     "mamba falcon_mamba": Family(unquantized=("dt_proj", "x_proj"), unadapted=("out_proj",)),
     "mamba2 falcon_h1 nemotron_h": Family(unadapted=("out_proj",)),
+    "rwkv moshi": Family(may_batch=False),
     "jamba": Family(unquantized=("dt_proj",)),
     "deepseek_v32 glm_moe_dsa": Family(unquantized=("weights_proj",)),
     "hunyuan_v1_moe": Family(unquantized=("wg",)),
@@ -187,8 +188,7 @@ def can_pad_left(model: Any) -> bool:
     arguments = inspect.signature(model.forward).parameters
     has_positions = "position_ids" in arguments and type(model.config) not in MODEL_FOR_MASKED_LM_MAPPING
     return (
-        family_of(model.config).may_pad_left
-        and "attention_mask" in arguments
+        "attention_mask" in arguments
         and (has_positions or not any(map(has_attention, find_blocks(model).values())))
         and not length_scaled_rotaries(model)
     )
