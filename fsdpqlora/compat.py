@@ -145,7 +145,7 @@ def set_attention(model: Any, name: str) -> None:
 
 # %% ../nbs/04_compat.ipynb #2ebb5fac
 def generating_on(model: Any, device: str) -> ExitStack:
-    """A context in which `model.device` is `device`, and an encoder that serves as a decoder counts its own positions."""
+    """A context in which `model.device` is `device`, and an encoder used as a decoder counts its own positions."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
     stack = ExitStack()

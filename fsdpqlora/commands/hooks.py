@@ -8,6 +8,7 @@ __all__ = ['Answer', 'Portable', 'name_of', 'Relay', 'Event', 'UserCallbacks']
 # %% ../../nbs/commands/02_hooks.ipynb #766e7a84
 import inspect
 import io
+import linecache
 import math
 import os
 import re
@@ -38,11 +39,17 @@ class Portable:
             raise Refused(
                 f"{name_of(function)} cannot be sent to the ranks: {error}. Open files and connections inside it."
             ) from None
+        self.source = linecache.getlines(function.__code__.co_filename) if inspect.isfunction(function) else []
 
     @cached_property
     def function(self) -> Callable[..., Any]:
         sys.path += [path for path in self.search_path if path not in sys.path]
-        return cloudpickle.loads(self.pickled)
+        function = cloudpickle.loads(self.pickled)
+        if self.source and not os.path.exists(function.__code__.co_filename):  # A traceback should quote the cell
+            name = f"cell of {function.__name__}"
+            function.__code__ = function.__code__.replace(co_filename=name)
+            linecache.cache[name] = (0, None, self.source, name)
+        return function
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -52,7 +59,7 @@ class Portable:
         return self.function(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"search_path": self.search_path, "pickled": self.pickled}
+        return {name: value for name, value in vars(self).items() if name != "function"}
 
 
 def name_of(function: Any) -> str:

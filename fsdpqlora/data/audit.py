@@ -119,7 +119,7 @@ def preview_of(corpus: Corpus, tokenizer: Any, n_rows: int = 3) -> Preview:
 def overlap_text(trained: Corpus, held_out: Corpus) -> list[str]:
     """A line on the rows of `held_out` that `trained` has too, if there are any."""
 
-    def digest(corpus: Corpus, index: int) -> int:
+    def digest(corpus: Corpus, index: Any) -> int:
         return xxhash.xxh3_64_intdigest(corpus[index][0].tobytes() + repr(corpus.images(index)).encode())
 
     seen = {digest(trained, index) for index in np.flatnonzero(np.isin(trained.lengths, held_out.lengths))}

@@ -88,8 +88,8 @@ class Corpus:
 
     def _line(self, file: str, index: int) -> Any:
         if file not in self._line_edges:
-            text = np.memmap(self.path / file, np.uint8, "r")
-            self._line_edges[file] = text, np.concatenate([[0], np.flatnonzero(text == ord("\n"))])
+            mapped = np.memmap(self.path / file, np.uint8, "r")
+            self._line_edges[file] = mapped, np.concatenate([[0], np.flatnonzero(mapped == ord("\n"))])
         (text, edges), line = self._line_edges[file], index if self.selection is None else self.selection[index]
         return json.loads(text[edges[line] : edges[line + 1]].tobytes())
 
@@ -347,7 +347,9 @@ def _pairs(found: Iterator[tuple[Sourced, list]], context: int, tally: _Tally) -
 def _labelled(found: Iterator[tuple[Sourced, list]], context: int, tally: _Tally) -> Iterator[Placed]:
     for item, sides in found:
         for example, side in zip((item.example, item.example.rejected), sides, strict=False):
-            for row in _fitted(side, item, context, tally) if side and example else ():
+            if not (side and example):
+                continue
+            for row in _fitted(side, item, context, tally):
                 tally.labels[json.dumps(example.columns["label"])] += 1
                 yield Placed(row, item.place, item.number, (), example.columns)
 

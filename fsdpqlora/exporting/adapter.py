@@ -19,7 +19,7 @@ from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE, adapt, file_name, target
 from ..training.checkpoints import trained_tensors
 from ..weights.linear import QuantizedLinear
 from ..weights.store import row_pieces
-from ..weights.writer import write_tensors
+from ..weights.writer import Specs, write_tensors
 
 # %% ../../nbs/exporting/03_adapter.ipynb #916fbb31
 _NOT_PLAIN = {
@@ -51,7 +51,7 @@ def write_plain_adapter(tuned: Tuned, folder: Path, rank: int) -> None:
             yield torch.nn.functional.pad(down, (0, 0, 0, rank - len(down)))
             yield torch.nn.functional.pad(up * own.scaling, (0, rank - len(down)))
 
-    specs = {
+    specs: Specs = {
         file_name(f"{name}.lora_{part}.weight"): (torch.float32, size)
         for name, (n_out, n_in) in layers.items()
         for part, size in (("A", (rank, n_in)), ("B", (n_out, rank)))

@@ -9,6 +9,7 @@ __all__ = ['OnText', 'Prompt', 'padded', 'cut_at_stop', 'Engine']
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -143,7 +144,9 @@ def _generate(engine: Engine, prompts: list[Prompt], sampling: Sampling, on_text
     model, device, dtype = engine.model, engine.settings.device, compute_dtype(engine.settings.precision)
     ids, mask = padded(prompts)
     inputs = {"input_ids": ids, "attention_mask": mask}
-    inputs |= engine.vision.inputs(prompts[0].images, ids) if engine.vision and prompts[0].images else {}
+    inputs |= (
+        engine.vision.inputs(list(map(Path, prompts[0].images)), ids) if engine.vision and prompts[0].images else {}
+    )
     collector = _Collector(engine, len(prompts), sampling.stop or (), on_text)
     is_greedy = not sampling.temperature and sampling.repetition_penalty == 1
     model.generation_config = GenerationConfig(use_cache=True)

@@ -78,8 +78,10 @@ def interval(scores: Sequence[float]) -> list[float] | None:
         centre = (mean * count + _Z**2 / 2) / (count + _Z**2)
         half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
         return [max(0.0, centre - half), min(1.0, centre + half)]
-    half = _Z * float(np.std(scores, ddof=1)) / math.sqrt(count) if count > 1 else None
-    return None if half is None else [mean - half, mean + half]
+    if count == 1:
+        return None
+    half = _Z * float(np.std(scores, ddof=1)) / math.sqrt(count)
+    return [mean - half, mean + half]
 
 # %% ../../nbs/inference/04_metrics.ipynb #28977750
 def difference(base: Sequence[float], tuned: Sequence[float]) -> dict[str, Any]:

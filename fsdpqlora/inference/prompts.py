@@ -133,7 +133,7 @@ def _asked(example: Example, chat: ChatFormat, vision: Vision | None, root: Path
 # %% ../../nbs/inference/03_prompts.ipynb #ff15fcbc
 def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) -> Iterator[Question]:
     """One for each row of `config.dataset`."""
-    rows = []
+    rows: list[Any] = []
 
     def read(row: Any, *rest: Any) -> tuple[Example, list[str]]:
         rows[:] = [row]

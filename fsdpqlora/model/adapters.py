@@ -67,7 +67,7 @@ def _adaptable(model: PreTrainedModel) -> list[str]:
 
 def _asked_targets(model: PreTrainedModel, asked: str) -> tuple[list[str], list[str]]:
     """The Linears and the experts' parameters that `--lora_target_modules` names."""
-    family, experts, linears, parameters = family_of(model.config), _expert_parameters(model), [], []
+    family, experts, linears, parameters = family_of(model.config), _expert_parameters(model), [], list[str]()
     known = sorted({name.rpartition(".")[2] for name in _adaptable(model)})
     groups = {"all": known, "default": [name for name in known if name in family.query_value] or ["default"]}
     for target in (one for word in re.findall(r"[\w.]+", asked) or [asked] for one in groups.get(word, [word])):

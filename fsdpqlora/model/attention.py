@@ -83,7 +83,9 @@ def packed_attention(
         output = flash_attention(q, k, v, *bounds, scale, sliding_window or 0, s_aux)[0]
     else:
         rows = zip(*(tensor.split(example_bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
-        output = torch.cat([_attend_row(*row, scale, sliding_window, softcap, s_aux) for row in rows]).flatten(1, 2)
+        output = torch.cat([_attend_row(q, k, v, scale, sliding_window, softcap, s_aux) for q, k, v in rows]).flatten(
+            1, 2
+        )
     return (output.index_select(0, sharing[1]) if sharing else output)[None], None
 
 

@@ -58,7 +58,7 @@ def _check_config(folder: Path) -> None:
             f"that we know: {', '.join(name for name in FAMILIES if FAMILIES[name].towers)}. Choose one that is."
         )
     is_encoder = (
-        CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING or fields.get("is_decoder") is False and "bert" in kind
+        CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING or fields.get("is_decoder") is False and "bert" in str(kind)
     )
     if fields.get("is_encoder_decoder") or is_encoder and not fields.get("is_decoder"):
         raise Refused(f"The architecture {kind!r} reads text in both directions. Choose a causal language model.")

@@ -108,7 +108,7 @@ def _metered(model: PreTrainedModel, trains_experts: bool) -> Callable[[list[int
         block.forward = partial(run_block, index, _kind(block, layer_types[index % len(layer_types)]))
         for module in block.modules():
             if isinstance(module, QuantizedLinear):
-                module.forward = partial(meter.matmul, n_out=module.out_features)
+                module.forward = partial(meter.matmul, n_out=module.out_features)  # type: ignore[method-assign]
             elif isinstance(module, QuantizedExperts):
                 module.frozen_matmul = partial(meter.experts, module.count, trains_experts)  # type: ignore[method-assign]
         if mlp := dense_mlp(block):
@@ -131,7 +131,8 @@ def _packs_safely(model: PreTrainedModel, run: Callable[[list[int], bool], tuple
     def attend(*args: Any, **kwargs: Any) -> Any:
         given.update(name for name, value in kwargs.items() if isinstance(value, Tensor) or value and "window" in name)
         given.update(["attention_mask"] * any(mask is not None for mask in args[4:5]))
-        return packed_attention(*args, **kwargs | {"flash": False, "s_aux": None})  # Sinks save nothing more
+        kwargs.update(flash=False, s_aux=None)  # Sinks save nothing more
+        return packed_attention(*args, **kwargs)
 
     AttentionInterface.register(f"{PACKED}_trial", attend)
     set_attention(model, f"{PACKED}_trial")

@@ -140,7 +140,7 @@ def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: 
     }
 
 # %% ../../nbs/planning/02_workload.ipynb #255654e2
-def _kept_besides(model: PreTrainedModel, spec: ModelSpec, outputs: int, mlp: int) -> dict[str, int]:
+def _kept_besides(model: PreTrainedModel, spec: ModelSpec, outputs: int, mlp: int) -> dict[str, Any]:
     hidden, block = model.get_input_embeddings().weight.shape[1], str(list(find_blocks(model).values())[-1])
     kept = 2 * outputs * (spec.adapter or {}).get("use_dora", False)
     kept += 2 * hidden * bool(spec.whole and not spec.adapter)  # A trained norm keeps its output too

@@ -129,7 +129,10 @@ def published(folder: Path, kind: str) -> tuple[Path, Path]:
     scheme, copies = SCHEMES[kind], [Path(shutil.copytree(folder, scratch() / "model")) for _ in range(2)]
     writers = {"awq": _integers, "gptq": _integers, "mxfp4": _mxfp4, "compressed-tensors": _compressed}
     pattern = r"experts\.\w+_proj$" if kind == "mxfp4" else r"layers\..*(_proj|\.w\d)\.weight$"
-    saved, plain = {}, {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()}
+    saved, plain = (
+        dict[str, Any](),
+        {name: tensor.float() for name, tensor in load_file(folder / "model.safetensors").items()},
+    )
     torch.manual_seed(0)
     for name, weight in plain.items():
         if re.search(pattern, name):

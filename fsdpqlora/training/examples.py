@@ -189,7 +189,8 @@ def _summed(
     references: dict[int, np.ndarray],
     figures: Figures,
     mine: list[int],
-    *how: Any,  # The dtype and the gradient's scale
+    dtype: torch.dtype,
+    gradient_scale: float | None = None,
 ) -> Tensor:
     sides, device = [_sides(corpus, row, trainer.asks) for row in mine], trainer.settings.device
 
@@ -205,15 +206,9 @@ def _summed(
             total = total + loss
         return total
 
-    has_accuracy = not trainer.asks & {
-        "rejected",
-        "rejected_reference",
-        "kl",
-        "prompt",
-    }  # Those tokens are not to learn
-    return summed_loss(
-        trainer.model, trainer.batch_of(corpus, mine, sides), *how, objective, figures if has_accuracy else None
-    )
+    has_accuracy = not trainer.asks & {"rejected", "rejected_reference", "kl", "prompt"}  # Not tokens to learn
+    batch = trainer.batch_of(corpus, mine, sides)
+    return summed_loss(trainer.model, batch, dtype, gradient_scale, objective, figures if has_accuracy else None)
 
 
 def _on_device(value: Any, device: str) -> Tensor:

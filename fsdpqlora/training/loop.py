@@ -88,7 +88,9 @@ class Trainer:
 
     def losses(self, corpus: Corpus, rows: list[int], figures: Figures | None) -> Callable[..., Tensor]:
         """A function from some of a step's `rows`, a dtype and a gradient scale, to their summed loss."""
-        return lambda mine, *how: summed_loss(self.model, self.batch(corpus, mine), *how, self.objective, figures)
+        return lambda mine, dtype, scale: summed_loss(
+            self.model, self.batch(corpus, mine), dtype, scale, self.objective, figures
+        )
 
     def accumulate(
         self, corpus: Corpus, rows: list[int], loss_scale: float | None, figures: Figures | None = None

@@ -170,7 +170,7 @@ def draw(history: History) -> bytes:
         axes.locator_params(nbins=4)
         axes.tick_params(labelsize=8)
     numbers = [line["step"] for line in steps]
-    series = {name: [line.get(name) for line in steps] for name in ("loss", "token_accuracy", "lr")}
+    series: dict[str, list] = {name: [line.get(name) for line in steps] for name in ("loss", "token_accuracy", "lr")}
     for name, values in (series | {"speed": [line["tokens"] / line["seconds"] for line in steps]}).items():
         panels[name].plot(numbers, values, marker="." if len(steps) < 30 else None, label="training")
         panels[name].set(xlabel="step", xlim=(0, plan.get("steps")), ylim=(None if name == "loss" else 0, None))
