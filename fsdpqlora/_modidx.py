@@ -1823,6 +1823,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fsdpqlora/planning/trial.py'),
                                           'fsdpqlora.planning.trial._Meter.save': ( 'planning/trial.html#_meter.save',
                                                                                     'fsdpqlora/planning/trial.py'),
+                                          'fsdpqlora.planning.trial._Meter.take_counts': ( 'planning/trial.html#_meter.take_counts',
+                                                                                           'fsdpqlora/planning/trial.py'),
                                           'fsdpqlora.planning.trial._kind': ('planning/trial.html#_kind', 'fsdpqlora/planning/trial.py'),
                                           'fsdpqlora.planning.trial._metered': ( 'planning/trial.html#_metered',
                                                                                  'fsdpqlora/planning/trial.py'),

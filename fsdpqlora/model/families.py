@@ -65,7 +65,7 @@ _FAMILIES = {
     "llama4": _with_towers("vision_model", projector=_PROJECTOR),
     "mamba falcon_mamba": Family(unquantized=("dt_proj", "x_proj"), unadapted=("out_proj",)),
     "mamba2 falcon_h1 nemotron_h": Family(unadapted=("out_proj",)),
-    "rwkv moshi": Family(may_batch=False),
+    "rwkv": Family(may_batch=False),
     "jamba": Family(unquantized=("dt_proj",)),
     "deepseek_v32 glm_moe_dsa": Family(unquantized=("weights_proj",)),
     "hunyuan_v1_moe": Family(unquantized=("wg",)),

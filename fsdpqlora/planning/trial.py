@@ -6,6 +6,7 @@
 __all__ = ['BlockUse', 'Trial', 'try_model']
 
 # %% ../../nbs/planning/01_trial.ipynb #ab2359ef
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
@@ -61,14 +62,23 @@ class _Meter:
     """Counts what the block that is running saves and multiplies."""
 
     def __init__(self) -> None:
-        self.counts, self.seen, self.in_mlp = Counter[str](), set[StorageWeakRef](), False
+        self.counts, self.in_mlp = Counter[str](), False
+        self.notes: list[tuple[StorageWeakRef, dict[str, int], Callable[[], Any]]] = []
 
-    def save(self, tensor: Tensor) -> None:
-        if (storage := StorageWeakRef(tensor.untyped_storage())) not in self.seen:
-            self.seen.add(storage)
-            n_bytes, is_half = tensor.untyped_storage().nbytes(), tensor.dtype == torch.bfloat16
-            self.counts.update({"values": n_bytes // 2} if is_half else {"bytes": n_bytes})
-            self.counts["mlp_values"] += n_bytes // 2 * (is_half and self.in_mlp)
+    def save(self, tensor: Tensor, by_autograd: bool = False) -> Tensor:
+        """Note a saved tensor, and return a stand-in for autograd to hold."""
+        n_bytes, is_half = tensor.untyped_storage().nbytes(), tensor.dtype == torch.bfloat16
+        sizes = {"values": n_bytes // 2, "mlp_values": n_bytes // 2 * self.in_mlp} if is_half else {"bytes": n_bytes}
+        held = weakref.ref(stand_in := torch.empty(0))
+        self.notes.append((StorageWeakRef(tensor.untyped_storage()), sizes, held if by_autograd else lambda: True))
+        return stand_in
+
+    def take_counts(self) -> Counter[str]:
+        """The counts since the last call, with each storage once."""
+        for sizes in {storage: sizes for storage, sizes, held in reversed(self.notes) if held() is not None}.values():
+            self.counts.update(sizes)
+        counts, self.counts, self.notes = self.counts, Counter(), []
+        return counts
 
     def matmul(self, x: Tensor, n_out: int, is_saved: bool = True) -> Tensor:
         x = autocast_input(x)
@@ -98,9 +108,9 @@ def _metered(model: PreTrainedModel, trains_experts: bool) -> Callable[[list[int
 
     def run_block(index: int, kind: tuple, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if (kind := (*kind, torch.is_grad_enabled())) not in done:  # A looped block may also run with no gradient
-            meter.counts, meter.seen, block = Counter(), set(), blocks[index]
-            done[kind] = type(block).forward(block, hidden.detach().requires_grad_(), *args, **kwargs), meter.counts
-            meter.counts = Counter()
+            meter.take_counts()  # Those of what ran between the blocks
+            output = type(blocks[index]).forward(blocks[index], hidden.detach().requires_grad_(), *args, **kwargs)
+            done[kind] = output, meter.take_counts()
         totals[index].update(done[kind][1])
         return done[kind][0]
 
@@ -118,7 +128,7 @@ def _metered(model: PreTrainedModel, trains_experts: bool) -> Callable[[list[int
         done.clear()
         totals[:] = [Counter() for _ in blocks]
         batch = collate([(np.arange(length) % 7 + 2, np.arange(length) > 0) for length in lengths], packed)
-        saving = torch.autograd.graph.saved_tensors_hooks(meter.save, lambda _: torch.empty(0))
+        saving = torch.autograd.graph.saved_tensors_hooks(partial(meter.save, by_autograd=True), lambda kept: kept)
         with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16), fastest_matmuls("cpu", torch.bfloat16), saving:
             return head_input(model, batch), list(totals)
 

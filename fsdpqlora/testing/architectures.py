@@ -77,6 +77,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "gemma4_text": {"num_kv_shared_layers": 2, "global_head_dim": 32, "enable_moe_block": True, "num_experts": 4}
     | {"top_k_experts": 2, "moe_intermediate_size": 64},
     "gemma4_unified_text": {"global_head_dim": 32},
+    "moshi": {"sliding_window": 1024},  # Its cache has a window, and its plain forward pass has none
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hunyuan_v1_moe": {"num_experts": 4},

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..config import Config
 from ..config.settings import Sampling, Settings
@@ -76,16 +77,21 @@ def _training_errors(ours: Any, theirs: Any) -> dict[str, float]:
 def saved_by_blocks(model: Any, lengths: list[int], dtype: torch.dtype) -> list[int]:
     """The bytes that each block saves of a micro-batch."""
     blocks, weights = find_blocks(model).values(), {p.untyped_storage().data_ptr() for p in model.parameters()}
-    saved, current = {block: dict[int, int]() for block in blocks}, [dict[int, int]()]
+    saved, current = {block: dict[StorageWeakRef, int]() for block in blocks}, [dict[StorageWeakRef, int]()]
 
     def record(tensor: torch.Tensor) -> torch.Tensor:
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            current[-1][storage.data_ptr()] = storage.nbytes()
+            current[-1][StorageWeakRef(storage)] = storage.nbytes()
         return tensor.detach()
+
+    def leave(block: Any, *_: Any) -> None:
+        """A branch that only picks indices is freed at once, with all that it saved."""
+        saved[block] = {storage: size for storage, size in saved[block].items() if not storage.expired()}
+        current.append({})
 
     for block in blocks:
         block.register_forward_pre_hook(lambda block, _: current.append(saved[block]))
-        block.register_forward_hook(lambda *_: current.append({}))
+        block.register_forward_hook(leave)
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor), fastest_matmuls("cpu", dtype):
         loss = summed_loss(model, collate(_examples(*lengths), is_packed(model)), dtype, gradient_scale=1)
     assert loss.isfinite()
