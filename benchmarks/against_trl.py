@@ -40,9 +40,19 @@ def ours(model, dataset, metered=False, **options):
     return fsdpqlora.Run(output).metrics, held, began - started
 
 
+def run_peer(job, processes, metered=False):
+    """What `peer_trl.py` notes of each step of `job`, and its peak held GiB."""
+    output = scratch()
+    (output / "job.json").write_text(json.dumps(job | {"output": str(output), "lora_rank": LORA_RANK}))
+    command = ["env", f"OMP_NUM_THREADS={max(1, usable_cores() // processes)}", sys.executable]
+    command += ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] * (processes > 1)
+    held = peak_held_gib(Path(__file__).with_name("peer_trl.py"), output / "job.json", command=command, metered=metered)
+    return json.loads((output / "steps.json").read_text()), held
+
+
 def peer(plan, processes, pass_rows, options, metered=False):
-    """The same for the peer, on the steps that `plan` would take."""
-    corpus, schedule, output = plan.job.corpus, plan.job.schedule(plan.settings.world_size), scratch()
+    """As `ours`, for the peer, on the steps that `plan` would take."""
+    corpus, schedule = plan.job.corpus, plan.job.schedule(plan.settings.world_size)
     steps = [sorted(schedule.rows(step), key=corpus.lengths.__getitem__) for step in range(1, schedule.steps + 1)]
     if processes > 1:  # It deals out a micro-batch at a time, so this order gives each process a like share of a step
         order = [*range(0, len(steps[0]), 2), *range(1, len(steps[0]), 2)] if pass_rows > 1 else range(len(steps[0]))
@@ -56,12 +66,8 @@ def peer(plan, processes, pass_rows, options, metered=False):
         "options": options | {"per_device_train_batch_size": pass_rows, "gradient_accumulation_steps": passes},
     }
     job["options"] |= {"max_steps": schedule.steps}
-    (output / "job.json").write_text(json.dumps(job | {"output": str(output), "lora_rank": LORA_RANK}))
-    command = ["env", f"OMP_NUM_THREADS={max(1, usable_cores() // processes)}", sys.executable]
-    command += ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] * (processes > 1)
     started = time.time()
-    held = peak_held_gib(Path(__file__).with_name("peer_trl.py"), output / "job.json", command=command, metered=metered)
-    timed = json.loads((output / "steps.json").read_text())
+    timed, held = run_peer(job, processes, metered)
     tokens = [int(corpus.lengths[rows].sum()) for rows in steps]
     return [line | {"tokens": n} for line, n in zip(timed, tokens, strict=True)], held, timed[0]["began"] - started
 

@@ -1,7 +1,8 @@
 """The peer: TRL's `SFTTrainer` with PEFT and bitsandbytes. `against_trl.py` runs it: `python peer_trl.py JOB.json`.
 
 It is given token ids, so that it learns from the very rows that we do. With several processes it uses FSDP on GPUs;
-on a CPU the trainer falls back to DDP. The option `unsloth` has Unsloth load the model and add the adapter.
+on a CPU the trainer falls back to DDP. Rows that are pairs go to `DPOTrainer`.
+The option `unsloth` has Unsloth load the model and add the adapter.
 """
 
 import json
@@ -18,7 +19,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
 class Timer(TrainerCallback):
@@ -57,17 +58,21 @@ if __name__ == "__main__":
     options = {"learning_rate": 2e-4, "lr_scheduler_type": "constant", "max_grad_norm": 0.3, "weight_decay": 0.1}
     options |= {"bf16": dtype == torch.bfloat16, "use_cpu": not on_gpu, "train_sampling_strategy": "sequential"}
     options |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    trainer = SFTTrainer(
+    kind, config = (DPOTrainer, DPOConfig) if "chosen" in job["rows"][0] else (SFTTrainer, SFTConfig)
+    started = time.time()
+    trainer = kind(
         model,
-        SFTConfig(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
+        config(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
         train_dataset=Dataset.from_list(job["rows"]),
         processing_class=tokenizer,
         peft_config=lora,
         callbacks=[timer],
     )
+    making_seconds = time.time() - started  # Which include a reference pass that is done ahead
     for parameter in trainer.model.parameters():  # TRL makes the adapters bf16, which a CPU without it would emulate
         if parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
     trainer.train()
+    timer.steps[0]["making_seconds"] = making_seconds
     if rank == 0:
         Path(job["output"], "steps.json").write_text(json.dumps(timer.steps))

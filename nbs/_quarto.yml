@@ -30,6 +30,8 @@ website:
           - docs/data.md
           - docs/models.md
           - docs/training.md
+          - docs/objectives.md
+          - docs/experiments.md
           - docs/speed.md
           - docs/runs.md
           - docs/machines.md
