@@ -8,7 +8,7 @@ README = jupyter nbconvert --log-level ERROR --to markdown --stdout nbs/index.ip
 	| sed -E 's,\]\((tutorials|reference)/,](nbs/\1/,g'
 OLDEST = $(shell sed -n '/^requirements/,/^extras/p' settings.ini | grep -oE '\w+>=[0-9.]+' | sed 's/>=/==/')
 
-.PHONY: demo test test-oldest lint export check-export site gpu-check
+.PHONY: demo test test-oldest lint export check-export site gpu-check browser-check
 
 demo: $(VENV)/installed
 	fsdpqlora demo
@@ -45,6 +45,11 @@ site: $(VENV)/installed
 
 gpu-check: $(VENV)/installed
 	python benchmarks/gpu_check.py
+
+# Needs Chromium on the PATH, or `playwright install chromium`
+browser-check: $(VENV)/installed
+	pip install --quiet -c constraints.txt jupyterlab playwright
+	python benchmarks/browser_check.py
 
 # DISABLE_CUDA keeps hqq from compiling kernels that we do not use.
 $(VENV)/installed: settings.ini constraints.txt

@@ -16,19 +16,23 @@ from typing import Any, NoReturn
 
 from .config import Config, make_config
 from fsdpqlora.config.options import (
+    ALL_OPTIONS,
     EVALUATE_OPTIONS,
     GENERATE_OPTIONS,
     MERGE_OPTIONS,
     PYTHON_ONLY,
     QUANTIZE_OPTIONS,
+    REPLY_OPTIONS,
     RESUMABLE,
     ROW_OPTIONS,
     in_groups,
 )
 from .config.settings import Sampling
+from .config.signatures import OTHER_HELP, REPLY_BATCH_HELP
 from .config.values import describe_options, parse_value, unknown_option
 from .errors import Refused, RunFailed, disk_errors_explained, printable
 from .machine import home
+from .spelling import shell_spelling
 from .supervision.processes import import_libraries
 
 # %% ../nbs/13_cli.ipynb #00ff8fd8
@@ -44,8 +48,7 @@ class _Command:
         return [option for option in self.options if option not in PYTHON_ONLY]
 
 # %% ../nbs/13_cli.ipynb #27af040d
-_ALL = ["config", *Config.__dataclass_fields__]
-_EXTRA = {
+_EXTRA = OTHER_HELP | {
     "json": "Print one JSON object",
     "rows": "Rows to show (default: 3)",
     "prompt": "A prompt; repeat the flag for several",
@@ -55,8 +58,6 @@ _EXTRA = {
     "compare": "Answer with the base model too",
     "into": "Merge into the `dequantized` weights that training used (the default), or the `original` ones",
     "dtype": "bfloat16, float16 or float32 (default: the base model's)",
-    "config": "A YAML file of options, which flags override",
-    "step": "Use a kept step of the run: its number, or `best`",
     "output": "A .jsonl file for every reply, from which a killed job goes on",
     "metric": "Also generate replies, and score them: exact_match or last_number",
     "plot": "A new .png file for the curves",
@@ -67,20 +68,19 @@ _EXTRA = {
 }
 _WHEN_GENERATING = {
     "dataset": "Rows in any layout that training reads; repeat the flag for several files",
-    "batch_size": "Prompts that are answered together (default: as many as fit)",
+    "batch_size": REPLY_BATCH_HELP,
     "overwrite": "Replace whatever is in --output",
 }
 _REPEATED = ("prompt", "image", "dataset", "eval_dataset", "sample_prompts", "stop")
 _SWITCHES = ("json", "compare", "force", "detach", "overwrite", "adapter", "keep_best")
-_REPLYING = ["step", *Sampling.__dataclass_fields__]
 _IN_BATCHES = ["dataset", "output", "overwrite", "batch_size"]
 
 # %% ../nbs/13_cli.ipynb #65cf6381
 _COMMANDS = {
     "demo": _Command("Tune a small model, and show an answer before and after", [], ["output_dir", "device"]),
-    "plan": _Command("Say whether a run fits, with no weight downloaded", ["model?"], [*_ALL, "json"]),
-    "preview": _Command("Audit the data, and show rows as the model sees them", ["model?"], [*_ALL, "rows"]),
-    "train": _Command("Fine-tune a model", ["model?"], _ALL),
+    "plan": _Command("Say whether a run fits, with no weight downloaded", ["model?"], [*ALL_OPTIONS, "json"]),
+    "preview": _Command("Audit the data, and show rows as the model sees them", ["model?"], [*ALL_OPTIONS, "rows"]),
+    "train": _Command("Fine-tune a model", ["model?"], ALL_OPTIONS),
     "watch": _Command("Follow a run; Ctrl-C leaves it going", ["run"]),
     "stop": _Command("End a run after its current step, with a checkpoint", ["run"]),
     "resume": _Command("Continue or extend a run", ["run"], RESUMABLE),
@@ -88,14 +88,24 @@ _COMMANDS = {
     "evaluate": _Command(
         "Score base and tuned on held-out rows",
         ["source"],
-        ["metric", *_IN_BATCHES, *_REPLYING, *EVALUATE_OPTIONS, "json"],
+        ["metric", *_IN_BATCHES, *REPLY_OPTIONS, *EVALUATE_OPTIONS, "json"],
     ),
     "generate": _Command(
         "Answer prompts or a data set, from a run, an adapter or a model",
         ["source"],
-        ["prompt", "messages", "image", "tools", "compare", *_IN_BATCHES, *_REPLYING, *GENERATE_OPTIONS, *ROW_OPTIONS],
+        [
+            "prompt",
+            "messages",
+            "image",
+            "tools",
+            "compare",
+            *_IN_BATCHES,
+            *REPLY_OPTIONS,
+            *GENERATE_OPTIONS,
+            *ROW_OPTIONS,
+        ],
     ),
-    "chat": _Command("Hold a conversation", ["source"], [*_REPLYING, *GENERATE_OPTIONS]),
+    "chat": _Command("Hold a conversation", ["source"], [*REPLY_OPTIONS, *GENERATE_OPTIONS]),
     "compare": _Command("Show how runs differ, and how they scored", ["runs+"], ["plot", "json"]),
     "merge": _Command(
         "Write a standard transformers folder", ["source", "target"], ["step", "into", "dtype", *MERGE_OPTIONS]
@@ -256,6 +266,7 @@ def run_command(name: str, options: dict[str, Any]) -> int:
     return 0
 
 # %% ../nbs/13_cli.ipynb #4bd60bb3
+@shell_spelling()
 def main(arguments: list[str] | None = None) -> int:
     """The `fsdpqlora` command."""
     try:

@@ -228,7 +228,9 @@ class RunFolder:
         """`run.json`, if it proves that this is a training run of ours."""
         record = self.read()
         spec = {"format": str, "whole": [str], "order": [int]}
-        if not has_shape(record, _TRAINING_SHAPE | ({"recipe": spec} if "recipe" in record else {})):
+        functions = {"loss": {"name": str, "asks": [str]}, "callbacks": [str]}
+        shape = _TRAINING_SHAPE | {name: own for name, own in functions.items() if record.get(name)}
+        if not has_shape(record, shape | ({"recipe": spec} if "recipe" in record else {})):
             raise Damaged(f"{self.record} is damaged, or was not written by fsdpqlora.")
         return record
 
@@ -257,14 +259,18 @@ class RunFolder:
         """Why a stop was asked for; empty if none was."""
         return self.stop_file.read_text() if self.stop_file.exists() else ""
 
+    @property
+    def typed_path(self) -> Path:
+        """The folder, as a user would type it."""
+        return self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path
+
     def command(self, verb: str) -> str:
         """A command on this run, as it can be pasted into a shell."""
-        path = self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path
-        return f"`fsdpqlora {verb} {shlex.quote(str(path))}`"
+        return f"`fsdpqlora {verb} {shlex.quote(str(self.typed_path))}`"
 
-    def notify(self, text: str, stdout: bool = False) -> None:
-        """Leave a sentence for whoever watches."""
-        append_record(self.notices, {"text": text, "stdout": stdout})
+    def notify(self, text: str, stdout: bool = False, verbatim: bool = False) -> None:
+        """Leave a sentence for whoever watches. What the user's own code printed is `verbatim`."""
+        append_record(self.notices, {"text": text, "stdout": stdout, "verbatim": verbatim})
 
 # %% ../nbs/06_folder.ipynb #1e785b59
 def try_lock(file: IO[Any], kind: int = fcntl.LOCK_EX) -> bool:

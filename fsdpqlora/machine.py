@@ -96,7 +96,7 @@ def host_limit(
                 used = stat.get("anon", stat.get("total_rss", 0)) + stat.get("total_shmem", stat.get("shmem", 0))
                 limits.append(Limit(int(size) - used, f"the cgroup's limit of {int(size) / GIB:.1f} GiB"))
     if slurm := slurm_limit():
-        limits.append(Limit(slurm - held, f"SLURM's --mem of {slurm / GIB:.1f} GiB"))
+        limits.append(Limit(slurm - held, f"SLURM's memory limit of {slurm / GIB:.1f} GiB"))
     return min(limits, key=lambda limit: limit.free)
 
 # %% ../nbs/05_machine.ipynb #f846d6f9

@@ -26,3 +26,23 @@ jobs:
           python -m venv ${{ matrix.venv }}
           ${{ matrix.venv }}/bin/pip install ${{ matrix.torch }} --index-url https://download.pytorch.org/whl/cpu
       - run: ${{ matrix.command }}
+  browser:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Install the CPU build of torch, and a browser
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install -c constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
+          .venv/bin/pip install -c constraints.txt playwright
+          .venv/bin/playwright install --with-deps chromium
+      - run: make browser-check
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: screenshots
+          path: screenshots/

@@ -10,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from .generate import answer_aloud, open_client
-from ..config.options import GENERATE_OPTIONS
+from fsdpqlora.config.options import (
+    GENERATE_OPTIONS,
+    REPLY_OPTIONS,
+)
+from ..config.signatures import takes
 from ..errors import Refused, disk_errors_explained
-from ..ui.views import say
+from ..ui.views import already_shown, say
 
 # %% ../../nbs/commands/13_chat.ipynb #93def5df
 def _typed() -> str:
@@ -22,6 +26,7 @@ def _typed() -> str:
         return "/exit"
 
 
+@takes([*REPLY_OPTIONS, *GENERATE_OPTIONS], from_run=True)
 @disk_errors_explained()
 def chat(source: str | Path, **options: Any) -> list[dict[str, str]]:
     """Hold a conversation with a run, an adapter or a model, and return its turns. It takes `generate`'s options."""
@@ -45,4 +50,4 @@ def chat(source: str | Path, **options: Any) -> list[dict[str, str]]:
                 if not turns:
                     raise
                 say(f"{refusal}\n/clear starts a new conversation.")
-    return turns
+    return already_shown(turns)

@@ -30,8 +30,13 @@ from .hooks import Portable
 from .supervised import launch_spec_that_fits
 from ..config import Config
 from ..config.files import as_data
-from ..config.options import EVALUATE_OPTIONS, OBJECTIVE_OPTIONS
+from fsdpqlora.config.options import (
+    EVALUATE_OPTIONS,
+    OBJECTIVE_OPTIONS,
+    REPLY_OPTIONS,
+)
 from ..config.settings import Settings
+from ..config.signatures import takes
 from ..data.audit import audit_text
 from ..data.preferences import asks_of, wanted_kind
 from ..data.sources import with_absolute_paths, with_objective
@@ -48,7 +53,7 @@ from ..training.examples import compute_reference, make_trainer
 from ..training.loop import count_labels, validate
 from ..training.losses import loss_of
 from ..ui.scores import Scores
-from ..ui.views import say
+from ..ui.views import say, show_table
 
 # %% ../../nbs/commands/12_evaluate.ipynb #07421d2e
 def _evaluate_task(
@@ -93,7 +98,7 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
     )
     for name in given.keys() & set(OBJECTIVE_OPTIONS) - asks_of(loss_of(job.config)):
         raise Refused(f"--{name} has no effect on the objective of these rows. Leave it out.")
-    say(audit_text(job.corpus))
+    show_table(audit_text(job.corpus))
     work = job.workload(resources := find_resources(config), training=False)
     config = replace(job.config, use_gradient_checkpointing=False, compile=False)
     resources = self_checked(resources, config, paths_to_check(choose(work, config, resources), config))
@@ -148,6 +153,7 @@ def _step_of(folder: RunFolder, tuned: Tuned) -> int:
     return max((line["step"] for line in Tail(folder.metrics).new_records()), default=0)
 
 
+@takes([*REPLY_OPTIONS, "batch_size", *EVALUATE_OPTIONS], from_run=True)
 @disk_errors_explained()
 def evaluate(
     source: str | Path,  # A run folder, an adapter or a model

@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 from .supervised import merge_into, new_folder, open_result
 from ..config import Config
+from ..config.options import MERGE_OPTIONS
+from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.masks import ChatFormat
 from ..data.tokenizer import write_tokenizer
@@ -143,6 +145,7 @@ class Exported:
         return printable(f"Serve it with:\n  {self.command}")
 
 # %% ../../nbs/commands/14_export.ipynb #d7d15981
+@takes(["step", *MERGE_OPTIONS], from_run=True)
 @disk_errors_explained()
 def export(
     source: str | Path,  # A run folder or an adapter

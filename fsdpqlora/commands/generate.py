@@ -23,8 +23,14 @@ from .background import release
 from .serving import server_for
 from .supervised import command_config, open_source
 from ..config import Config
-from ..config.options import COLUMN_OPTIONS, GENERATE_OPTIONS, ROW_OPTIONS
+from fsdpqlora.config.options import (
+    COLUMN_OPTIONS,
+    GENERATE_OPTIONS,
+    REPLY_OPTIONS,
+    ROW_OPTIONS,
+)
 from ..config.settings import Sampling
+from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.layouts import NO_COLUMN
 from ..data.masks import ChatFormat
@@ -34,7 +40,7 @@ from ..inference.engine import Prompt
 from ..inference.prompts import Question, check_positions, questions, typed_prompt
 from ..inference.tuned import Tuned
 from ..planning.job import chosen_tokenizer
-from ..ui.views import say
+from ..ui.views import already_shown, say
 
 # %% ../../nbs/commands/11_generate.ipynb #5383b005
 @dataclass
@@ -183,6 +189,7 @@ def answer_aloud(client: Client, prompts: list[Prompt]) -> list[dict[str, str]]:
     return found
 
 # %% ../../nbs/commands/11_generate.ipynb #c54ada2d
+@takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS, *ROW_OPTIONS], from_run=True)
 @disk_errors_explained()
 def generate(
     source: str | Path,  # A run folder, an adapter or a model
@@ -210,4 +217,5 @@ def generate(
     prompts = [client.prompt(one, image, tools) for one in (prompt if is_many else [prompt])]
     found = answer_aloud(client, prompts) if stream else list(client.replies(prompts))
     replies = found if compare else [sides["tuned"] for sides in found]
-    return replies if is_many else replies[0]
+    result = replies if is_many else replies[0]
+    return already_shown(result) if stream else result

@@ -77,7 +77,7 @@ class Relay(io.TextIOBase):
     def write(self, text: str) -> int:
         *lines, self.unsent = (self.unsent + text).split("\n")
         for line in lines:
-            self.folder.notify(line) if this_rank() == 0 else print(line, file=sys.stderr)
+            self.folder.notify(line, verbatim=True) if this_rank() == 0 else print(line, file=sys.stderr)
         heartbeat()
         return len(text)
 

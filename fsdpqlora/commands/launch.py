@@ -21,6 +21,7 @@ from .background import release, run_supervised
 from .hooks import Portable, Relay
 from .nodes import node_launch_spec
 from .supervised import command_config
+from ..config.signatures import takes
 from ..folder import RunFolder
 from ..planning.job import find_resources
 from ..ranks import heartbeat, this_rank
@@ -34,14 +35,13 @@ def _call(function: Portable, results: Path, folder: RunFolder) -> None:
     (results / str(this_rank())).write_bytes(cloudpickle.dumps(result))
 
 
-def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
-    """What `function(*arguments)` returns on each rank.
+_OPTIONS = ["device", "world_size", "host_gib", "hang_seconds"]
 
-    The options are `world_size`, `device`, `host_gib` and `hang_seconds`.
-    """
-    config = command_config(
-        "none", {"hang_seconds": sys.maxsize} | options, ["device", "world_size", "host_gib", "hang_seconds"]
-    )
+
+@takes(_OPTIONS)
+def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
+    """What `function(*arguments)` returns on each rank. Only a `hang_seconds` that you give is a limit."""
+    config = command_config("none", {"hang_seconds": sys.maxsize} | options, _OPTIONS)
     release()
     resources = find_resources(config)
     launch_spec = node_launch_spec(config, resources.device, resources.ranks(config))

@@ -37,14 +37,14 @@ def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:
     if loss and not (callable(given) and sorted(asks_of(given)) == loss["asks"]):
         named = f"{loss['name']}({', '.join(loss['asks'])})"
         raise Refused(
-            f"This run has a loss of your own, {named}, and code is not stored. In Python, give it again as --loss."
+            f"This run has a loss of your own, {named}, and code is not stored. In Python, give it again as `loss`."
         )
     if given and not loss:
-        raise Refused("This run began with no --loss. To change its loss, start a new run with --init_adapter.")
+        raise Refused("This run began with no `loss`. To change its loss, start a new run with --init_adapter.")
     if record.get("callbacks") and "callbacks" not in options:
         raise Refused(
             f"This run has callbacks ({', '.join(record['callbacks'])}), and code is not stored. In Python, give them "
-            "again as --callbacks, or give an empty list."
+            "again as `callbacks`, or give an empty list."
         )
 
 

@@ -11,7 +11,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fsdpqlora.config.options import (
+    EVALUATE_OPTIONS,
+    GENERATE_OPTIONS,
+    REPLY_OPTIONS,
+    RESUMABLE,
+)
+from ..config.signatures import takes
 from ..folder import RunFolder, Tail, best_step
+from ..spelling import spelt
 from ..ui.views import TerminalView, follow, follow_in_background, in_notebook, raise_if_failed
 
 # %% ../../nbs/commands/07_run.ipynb #55d7054c
@@ -35,7 +43,8 @@ class Run:
     @property
     def diagnosis(self) -> dict[str, Any] | None:
         """A failure's `cause` and `message`, and where known its `rank`, `phase` and `step`."""
-        return self._folder.read().get("diagnosis")
+        found = self._folder.read().get("diagnosis")
+        return found and found | {"message": spelt(found["message"])}
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -70,17 +79,20 @@ class Run:
         """End the run after its current step, with a checkpoint and an adapter, and wait for that."""
         if not self._folder.is_live():
             return self
-        self._folder.request_stop("`stop`")
+        self._folder.request_stop("request")
         return self.wait()
 
+    @takes(RESUMABLE, from_run=True)
     def resume(self, **options: Any) -> "Run":
         """As `fsdpqlora.resume`."""
         return _public("resume")(self.path, **options)
 
+    @takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS], from_run=True)
     def generate(self, prompt: Any = None, **options: Any) -> Any:
         """As `fsdpqlora.generate`."""
         return _public("generate")(self.path, prompt, **options)
 
+    @takes([*REPLY_OPTIONS, "batch_size", *EVALUATE_OPTIONS], from_run=True)
     def evaluate(self, dataset: Any, **options: Any) -> dict[str, Any]:
         """As `fsdpqlora.evaluate`."""
         return _public("evaluate")(self.path, dataset, **options)

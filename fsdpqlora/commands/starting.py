@@ -53,7 +53,7 @@ from ..planning.job import Job, find_resources
 from ..planning.plan import Plan
 from ..supervision.supervisor import start_supervisor
 from ..training.checkpoints import saved_steps
-from ..ui.views import say
+from ..ui.views import show_table
 from ..weights.writer import write_tensors
 
 # %% ../../nbs/commands/05_starting.ipynb #44179ee3
@@ -126,7 +126,7 @@ def checked_plan(plan: Plan) -> Plan:
         require(config.log_to, f"--log_to {config.log_to}")
     if config.sample_prompts:
         sample_prompts(plan.job, list(config.sample_prompts), config.sample_tokens)  # Which refuses one that is bad
-    say(plan.report())
+    show_table(plan.report())
     if not plan.fits and not plan.job.config.force:
         raise Refused(f"{plan.refusal()}\nTo run it all the same, pass --force true.")
     return plan

@@ -19,6 +19,7 @@ from .background import release, run_supervised
 from ..config import Config, make_config
 from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS
 from ..config.settings import Settings
+from ..config.signatures import takes
 from ..config.values import parse_value
 from ..errors import GIB, Refused, disk_errors_explained, gib, user_path
 from ..exporting.merge import write_merged
@@ -87,6 +88,7 @@ def build_ahead(base: Base, config: Config) -> Path:
     return base.store_path()
 
 
+@takes(QUANTIZE_OPTIONS)
 @disk_errors_explained()
 def quantize(model_name: str | Path, **options: Any) -> Path:
     """Build a model's store ahead of training, and return its folder. It needs no GPU."""
@@ -151,6 +153,7 @@ Into = Literal["dequantized", "original"]
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
+@takes(["step", *MERGE_OPTIONS], from_run=True)
 @disk_errors_explained()
 def merge(
     source: str | Path, target: str | Path, into: Into = "dequantized", dtype: Dtype = "auto", **options: Any

@@ -15,7 +15,12 @@ from .resuming import resume_run
 from .run import Run
 from .starting import start_run
 from ..config import Config, make_config
-from ..config.options import AT_VALIDATION, RESUMABLE
+from fsdpqlora.config.options import (
+    ALL_OPTIONS,
+    AT_VALIDATION,
+    RESUMABLE,
+)
+from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
@@ -24,9 +29,10 @@ from ..folder import RunFolder
 from ..planning.context import prepare_for
 from ..planning.job import find_resources, prepare
 from ..planning.plan import Plan, make_plan
-from ..ui.views import block_on, follow_in_background, in_notebook, outcome, say
+from ..ui.views import block_on, follow_in_background, in_notebook, say
 
 # %% ../../nbs/commands/08_train.ipynb #ea453924
+@takes(ALL_OPTIONS)
 @disk_errors_explained()
 def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Plan:
     """What `train` would need, on this machine or on one described by `gpus`, `host_gib` and `disk_gib`."""
@@ -36,6 +42,7 @@ def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> 
     return make_plan(prepare_for(config, resources, for_real=False), resources)
 
 
+@takes(ALL_OPTIONS)
 @disk_errors_explained()
 def preview(model_name: str | Config = "", dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
     """The audit of the data, and its first `rows` as the model will see them."""
@@ -58,8 +65,7 @@ def _make_way() -> None:
 
 def _attend(folder: RunFolder, detach: bool) -> Run:
     if not detach:
-        block_on(folder)
-        say(outcome(folder))
+        block_on(folder, with_outcome=True)
     elif in_notebook():
         follow_in_background(folder)
     else:
@@ -67,6 +73,7 @@ def _attend(folder: RunFolder, detach: bool) -> Run:
     return Run(folder.path)
 
 
+@takes(ALL_OPTIONS)
 @disk_errors_explained()
 def train(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
@@ -77,6 +84,7 @@ def train(model_name: str | Config = "", dataset: Any = None, **options: Any) ->
     )
 
 
+@takes(RESUMABLE, from_run=True)
 @disk_errors_explained()
 def resume(run: str | Path, **options: Any) -> Run:
     """Continue a run from its newest whole checkpoint, at any world size, or extend a finished one."""

@@ -302,8 +302,8 @@ def _rules(config: "Config") -> list[tuple[bool, str]]:
 def _objective_rules(config: "Config") -> list[tuple[bool, str]]:
     name, callbacks = config.objective, config.callbacks or []
     has_functions = isinstance(callbacks, list | tuple) and all(map(callable, callbacks))
-    rules = [(not has_functions, "--callbacks is a list of functions, which only Python can give. Give them again.")]
-    rules.append((bool(config.loss) and name != "auto", "A --loss of your own replaces --objective. Give one of them."))
+    rules = [(not has_functions, "`callbacks` is a list of functions, which only Python can give. Give them again.")]
+    rules.append((bool(config.loss) and name != "auto", "A `loss` of your own replaces --objective. Give one of them."))
     unfit = (
         [] if name in ("auto", "sft") else ["train_on_prompt", "text_column"] + ["response_column"] * (name != "kto")
     )

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['MACHINE_OPTIONS', 'NODE_OPTIONS', 'WANDB_OPTIONS', 'CYCLE_OPTIONS', 'PROFILE_OPTIONS', 'FORMAT_OPTIONS',
            'CHAT_OPTIONS', 'QUANTIZE_OPTIONS', 'GENERATE_OPTIONS', 'MERGE_OPTIONS', 'COLUMN_OPTIONS', 'ROW_OPTIONS',
-           'OBJECTIVE_OPTIONS', 'PYTHON_ONLY', 'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE', 'AT_VALIDATION',
-           'in_groups', 'needless', 'require']
+           'OBJECTIVE_OPTIONS', 'PYTHON_ONLY', 'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE', 'ALL_OPTIONS',
+           'REPLY_OPTIONS', 'AT_VALIDATION', 'in_groups', 'needless', 'require']
 
 # %% ../../nbs/config/02_options.ipynb #390a08f1
 from importlib.util import find_spec
 
 from . import Config
+from .settings import Sampling
 from ..errors import Refused
 
 # %% ../../nbs/config/02_options.ipynb #5b0c7c3f
@@ -64,6 +65,8 @@ RESUMABLE = [
 RESUMABLE += ["save_steps", "dataset", "eval_dataset", "image_folder", "log_to", "verbose", "no_sync"]
 RESUMABLE += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
 RESUMABLE += ["tokens_per_pass", "sharding_strategy", "compile", "weight_source", "mlp_tile_tokens", "fast_paths"]
+ALL_OPTIONS = ["config", *Config.__dataclass_fields__]
+REPLY_OPTIONS = ["step", *Sampling.__dataclass_fields__]
 AT_VALIDATION = ["eval_steps", "early_stopping_patience", "sample_prompts", "sample_tokens"]
 RESUMABLE += ["price_per_hour", "keep_checkpoints", *AT_VALIDATION, "loss", "callbacks"]
 

@@ -104,7 +104,7 @@ def unknown_option(name: str, known: list[str]) -> Refused:
     typed = name[:100].replace("-", "_")
     close = [ours for ours, theirs in _ELSEWHERE.items() if typed in theirs.split() and ours in known]
     close = close or get_close_matches(typed, known, n=1)
-    hint = f"Did you mean --{close[0]}?" if close else "Run the command with --help to list the options."
+    hint = f"Did you mean --{close[0]}?" if close else "See --help for the options."
     return Refused(f"There is no option --{name}. {hint}")
 
 

@@ -6,7 +6,6 @@
 __all__ = ['audit_text', 'Preview', 'preview_of', 'overlap_text']
 
 # %% ../../nbs/data/10_audit.ipynb #35c6f36b
-import html
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -15,7 +14,9 @@ import numpy as np
 import xxhash
 
 from .corpus import SPLIT, Corpus, length_keeping, part_rows
+from ..display import as_html, pre, preformatted
 from ..errors import printable
+from ..spelling import spelt
 
 # %% ../../nbs/data/10_audit.ipynb #bf96cb1c
 def _preference_lines(audit: dict[str, Any]) -> list[str]:
@@ -77,7 +78,7 @@ def audit_text(corpus: Corpus, title: str = "Data") -> str:
         f"  Tokens per row (context {audit['context_length']:,}; "
         f"--context_length {length_keeping(lengths, 0.99)} keeps 99% whole):"
     )
-    return printable("\n".join(lines + _histogram(lengths)))
+    return spelt(printable("\n".join(lines + _histogram(lengths))))
 
 # %% ../../nbs/data/10_audit.ipynb #fa4e2210
 @dataclass(repr=False)
@@ -89,17 +90,20 @@ class Preview:
 
     def render(self, before: str = "⟦", after: str = "⟧", escape: Any = str) -> str:
         """The preview with trained text between `before` and `after`."""
-        parts = [escape(self.audit)]
+        return "\n\n".join([escape(self.audit), *self._marked_rows(before, after, escape)])
+
+    def _marked_rows(self, before: str, after: str, escape: Any) -> list[str]:
+        parts = [f"The model is trained on {before}text like this{after}, and only reads the rest."] * bool(self.rows)
         for origin, runs in self.rows:
             text = "".join(before * on + escape(printable(run)) + after * on for run, on in runs)
             parts.append(f"--- {escape(printable(origin))} ---\n{text}")
-        return "\n\n".join(parts)
+        return parts
 
     def __repr__(self) -> str:
         return self.render()
 
     def _repr_html_(self) -> str:
-        return f"<pre style='white-space: pre-wrap'>{self.render('<mark>', '</mark>', html.escape)}</pre>"
+        return preformatted(self.audit) + pre("\n\n".join(self._marked_rows("<mark>", "</mark>", as_html)), wraps=True)
 
 
 def preview_of(corpus: Corpus, tokenizer: Any, n_rows: int = 3) -> Preview:

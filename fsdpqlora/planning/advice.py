@@ -114,7 +114,9 @@ def other_machine(job: Job, resources: Resources) -> list[Changes]:
 
 def as_flags(changes: Changes) -> str:
     """Options as they are typed."""
-    return " ".join(f"--{name} {value}" for name, value in changes.items())
+    return " ".join(
+        f"--{name} {str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items()
+    )
 
 # %% ../../nbs/planning/09_advice.ipynb #6f25dc50
 def _tokens_a_second(job: Job, resources: Resources) -> float:

@@ -199,9 +199,18 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
                 )
 
 # %% ../../nbs/planning/07_choice.ipynb #7f24fbb3
+_HOST_SHARE = 0.8  # Of the host's RAM, that `auto` aims to stay within
+
+
+def _roomy(resources: Resources) -> Resources:
+    return replace(resources, host=replace(resources.host, free=int(_HOST_SHARE * resources.host.free)), disks={})
+
+
 def _pressure(work: Workload, settings: Settings, resources: Resources) -> list[float]:
-    memory = [entry for entry in demands(forecast(work, settings), resources) if entry[0] != "Disk"]
-    return sorted((need / max(1, limit.free) for _, need, limit in memory), reverse=True)
+    """Each memory's need over its limit, the worst first. One that has room enough gives no reason to save more."""
+    shares = {name: need / max(1, limit.free) for name, need, limit in demands(forecast(work, settings), resources)}
+    host = max(shares.pop("Host RAM"), _HOST_SHARE)
+    return sorted([host, *(max(share, 1) for name, share in shares.items() if name != "Disk")], reverse=True)
 
 
 def _cost(work: Workload, settings: Settings, resources: Resources) -> float:
@@ -222,9 +231,9 @@ def compile_gain(work: Workload, settings: Settings, resources: Resources) -> fl
 def choose(work: Workload, config: Config, resources: Resources) -> Settings:
     """The fastest allowed settings that fit in memory."""
     allowed = list(candidates(work, config, resources))
-    roomy = replace(resources, host=replace(resources.host, free=int(0.8 * resources.host.free)), disks={})
+    roomy = _roomy(resources)
     if not (fitting := [settings for settings in allowed if fits(work, settings, roomy)]):
-        return min(allowed, key=lambda settings: _pressure(work, settings, resources))
+        return min(allowed, key=lambda one: (_pressure(work, one, resources), _cost(work, one, resources)))
     best = min(fitting, key=lambda settings: _cost(work, settings, resources))
     may_compile = config.compile == "auto" and _compiles(work, config, resources)
     if may_compile and compile_gain(work, best, resources) > 2 * COMPILE_SECONDS:
@@ -242,20 +251,29 @@ def leaner(work: Workload, config: Config, resources: Resources, chosen: Setting
     return None if best == chosen else best
 
 # %% ../../nbs/planning/07_choice.ipynb #73a9a5c6
+def _room_made(work: Workload, without: Settings, resources: Resources) -> str:
+    """What a saving is for: the memory that would be short under the settings `without` it."""
+    short = [name for name, need, limit in demands(forecast(work, without), _roomy(resources)) if need > limit.free]
+    places = ["in host RAM" if name == "Host RAM" else "on the GPU" for name in short]
+    return f"the fastest way to make room {' and '.join(places)}" if places else "that is no slower"
+
+
 def reasons(work: Workload, config: Config, resources: Resources, settings: Settings) -> list[str]:
     """Why each option on `auto` got its value."""
     blocks, where = work.size.blocks, "GPU" if resources.gpus else "CPU"
+    saving = _room_made(work, replace(settings, recomputed_blocks=0, kept="all", offload_activations=False), resources)
+    cutting = _room_made(work, replace(settings, tokens_per_pass=work.pass_tokens), resources)
     if is_large_for_cpu(work, resources):
         recompute = "on CPU ranks a large model leaves the RAM to its store"
     else:
-        recompute = "the fastest way to make room" if settings.recomputed_blocks else "every block's activations fit"
+        recompute = saving if settings.recomputed_blocks else "every block's activations fit"
     whole = settings.tokens_per_pass >= work.pass_tokens
     if settings.kept != "all":
-        recompute = f"the others keep the outputs of their {settings.kept}, the fastest way to make room"
+        recompute = f"the others keep the outputs of their {settings.kept}, {saving}"
     found = {
         "precision": f"{settings.precision}, the fastest that this {where} has in hardware",
         "use_gradient_checkpointing": f"{settings.recomputed_blocks} of {blocks} blocks recomputed: {recompute}",
-        "tokens_per_pass": f"{settings.tokens_per_pass:,}: {'a whole batch fits' if whole else 'cut to save memory'}",
+        "tokens_per_pass": f"{settings.tokens_per_pass:,}: {'a whole batch fits' if whole else cutting}",
     }
     if _compiles(work, config, resources):
         gain = f"it would save about {duration(compile_gain(work, settings, resources))}"

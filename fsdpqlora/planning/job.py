@@ -97,7 +97,7 @@ def find_resources(config: Config, for_real: bool = True) -> Resources:
         )
     host = host_limit()
     if config.gpus and slurm_limit():  # This may be a login node, with less RAM than the job will have
-        host = Limit(slurm_limit(), f"SLURM's --mem of {gib(slurm_limit())}")
+        host = Limit(slurm_limit(), f"SLURM's memory limit of {gib(slurm_limit())}")
     if config.host_gib and (not for_real or config.host_gib * GIB < host.free):
         host = Limit(int(config.host_gib * GIB), "--host_gib")
     in_use = gpus[: ranks or None]

@@ -6,9 +6,6 @@
 __all__ = ['memory_table', 'chart', 'shortfalls', 'rates_text', 'speed_lines', 'Plan', 'make_plan']
 
 # %% ../../nbs/planning/10_plan.ipynb #ab4095c6
-import base64
-import html
-import io
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +15,7 @@ from ..config.options import needless
 from ..config.settings import Settings
 from ..data.audit import audit_text, overlap_text
 from ..data.preferences import asks_of
+from ..display import INK, as_png, image_html, new_figure, preformatted
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
@@ -26,6 +24,7 @@ from .forecast import Forecast, forecast
 from .job import Job
 from .speed import limiter
 from .workload import Workload
+from ..spelling import spelt
 from ..training.losses import loss_of
 
 # %% ../../nbs/planning/10_plan.ipynb #3c503535
@@ -45,7 +44,6 @@ def memory_table(need: Forecast) -> list[str]:
 # %% ../../nbs/planning/10_plan.ipynb #db8b1ecd
 def chart(need: Forecast, resources: Resources) -> bytes:
     """A PNG of each resource's peak, by cause, against its limit."""
-    from matplotlib.figure import Figure
 
     def peak(phases: dict[str, dict[str, float]]) -> dict[str, float]:
         return max(phases.values(), key=lambda causes: sum(causes.values()))
@@ -55,8 +53,8 @@ def chart(need: Forecast, resources: Resources) -> bytes:
     for uses, disk in resources.disks.items():
         gone = min(("download", "run"), key=need.disk.__getitem__) if {"download", "run"} <= set(uses) else None
         bars.append(("Disk", {use: need.disk[use] for use in uses if use != gone}, disk.free))
-    figure = Figure(figsize=(8, 1.15 * len(bars)), dpi=80, layout="constrained")
-    colours: dict[str, str] = {"store cache (optional)": "0.88"}
+    figure = new_figure(8, 1.15 * len(bars), layout="constrained")
+    colours: dict[str, str] = {"store cache (optional)": "#88888850"}
     for axes, (name, causes, limit) in zip(figure.subplots(len(bars), squeeze=False)[:, 0], bars, strict=True):
         left = 0.0
         for cause, size in causes.items():
@@ -65,11 +63,10 @@ def chart(need: Forecast, resources: Resources) -> bytes:
                     name, size / GIB, left=left, label=cause, color=colours.setdefault(cause, f"C{len(colours) - 1}")
                 )
                 left += size / GIB
-        axes.axvline(limit / GIB, color="black", linestyle="--", label="limit")
+        axes.axvline(limit / GIB, color=INK, linestyle="--", label="limit")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), ncols=2, fontsize=8, frameon=False)
     axes.set_xlabel("GiB")
-    figure.savefig(png := io.BytesIO(), format="png")
-    return png.getvalue()
+    return as_png(figure)
 
 # %% ../../nbs/planning/10_plan.ipynb #8c97454c
 def shortfalls(need: Forecast, resources: Resources) -> list[str]:
@@ -175,7 +172,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         "speed": plan.speed,
         "problems": shortfalls(need, resources),
         "advice": plan.advice,
-        "warnings": plan.warnings(),
+        "warnings": _warnings(plan),
     }
 
 # %% ../../nbs/planning/10_plan.ipynb #1eb021c6
@@ -199,7 +196,7 @@ def _report(plan: "Plan") -> str:
     lines.append(f"  Disk by use: {', '.join(f'{use} {gib(size)}' for use, size in plan.need.disk.items())}")
     lines += speed_lines(plan.speed, plan.work.steps)
     lines += [f"  auto {reason}" for reason in summary["reasons"]] + [f"  Note: {text}" for text in summary["warnings"]]
-    return printable("\n".join(lines))
+    return spelt(printable("\n".join(lines)))
 
 # %% ../../nbs/planning/10_plan.ipynb #539975a9
 @dataclass(repr=False)
@@ -237,11 +234,11 @@ class Plan:
         for changes in self.advice:
             is_machine = changes.keys() & {"gpus", "host_gib", "disk_gib"}
             lines.append(f"  {'A machine that fits' if is_machine else 'It fits with'}: {as_flags(changes)}")
-        return "\n".join(lines)
+        return spelt("\n".join(lines))
 
     def warnings(self) -> list[str]:
         """What will not stop the run, but is worth knowing."""
-        return _warnings(self)
+        return list(map(spelt, _warnings(self)))
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as `--json` prints it and `run.json` keeps it."""
@@ -256,9 +253,7 @@ class Plan:
         return f"{self.report()}\n{'It fits.' if self.fits else self.refusal()}"
 
     def _repr_html_(self) -> str:
-        picture = base64.b64encode(chart(self.need, self.resources)).decode()
-        image = f'<img alt="Needs against limits" src="data:image/png;base64,{picture}">'
-        return f"<pre>{html.escape(repr(self))}</pre>{image}"
+        return preformatted(repr(self)) + image_html(chart(self.need, self.resources), "Needs against limits")
 
 # %% ../../nbs/planning/10_plan.ipynb #ea7a5763
 def make_plan(job: Job, resources: Resources) -> Plan:

@@ -29,6 +29,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from ..compat import load_bitsandbytes_uncompiled
 from ..folder import RunFolder
 from ..ranks import StatusFile, from_all_ranks, heartbeat, join_ranks, rank_count
+from ..spelling import shell_spelling
 from .processes import LaunchSpec, die_with_parent, error_report
 
 # %% ../../nbs/supervision/03_launcher.ipynb #2d9e7b6b
@@ -91,6 +92,7 @@ def _join(launch_spec: LaunchSpec, rank: int) -> None:
     heartbeat(phase="connect")
 
 # %% ../../nbs/supervision/03_launcher.ipynb #23692280
+@shell_spelling()
 def rank_main(path: Path, task: Path, launch_spec: LaunchSpec, channel: int) -> None:
     """Run the pickled function in `task` on this rank, and report how it went."""
     folder, rank = RunFolder(path), int(os.environ["RANK"])
