@@ -29,7 +29,7 @@ from fsdpqlora.folder import RunFolder, Tail, append_record
 from fsdpqlora.testing import free_ports, scratch, sums, tiny_model, use_scratch_home, wait_until, write_jsonl
 
 PANEL = "jupyterapp.shell.currentWidget"
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=60_000)
 
 
 class Notebook:
@@ -195,7 +195,7 @@ def killed_rank(book):
     book.advances()
     *_, sample = Tail(RunFolder(book.root / "g").memory).new_records()
     os.kill(sample["ranks"][1]["pid"], signal.SIGKILL)
-    book.shows(r'(?s)\| failed \|.*Rank 1.*`resume\("g"\)`')
+    book.shows(r'\| failed \|[\s\S]*Rank 1[\s\S]*`resume\("g"\)`')
     assert "Traceback" not in book.output().inner_text()
     book.shoot("killed")
 
@@ -217,7 +217,7 @@ def commands(book):
         "runs[0].evaluate(options['dataset'])": r"tuned +\d",
         "runs[0].generate('Hi', max_new_tokens=9)": r"\S",
         "runs[0].merge('merged').name": "merged",
-        "launch(lambda: print('from a rank') or 7, world_size=2, device='cpu')": r"(?s)from a rank.*\[7, 7\]",
+        "launch(lambda: print('from a rank') or 7, world_size=2, device='cpu')": r"from a rank[\s\S]*\[7, 7\]",
         "train(**options, batchsize=2)": r"Did you mean `batch_size`\?",
     }
     book.run(*cases)

@@ -87,7 +87,7 @@ def push_to_hub(folder: RunFolder, name: str, private: bool = True, weights: Pat
     try:
         repository = HfApi().create_repo(name, private=private, exist_ok=True)
         if private and not HfApi().model_info(repository.repo_id).private:
-            raise Refused(f"{name} exists and is public. Choose another name, or pass private=False.")
+            raise Refused(f"{name} exists and is public. Choose another name, or pass --private false.")
         HfApi().create_commit(repository.repo_id, operations, commit_message="Upload the result")
     except Refused:
         raise

@@ -85,7 +85,7 @@ def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
             diagnosis = diagnose(Evidence(0, error=error_report(error)))
             folder.update(state="failed", diagnosis=diagnosis)
         else:
-            folder.update(state="finished", result=result, diagnosis=None)
+            folder.update(state="stopped" if result == "stopped" else "finished", result=result, diagnosis=None)
 
     with (
         patch("fsdpqlora.commands.starting.start_supervisor", start),
