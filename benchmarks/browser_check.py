@@ -38,7 +38,9 @@ class Notebook:
     def __init__(self, page, root, screenshots):
         self.page, self.root, self.screenshots = page, root, screenshots
         options = {"model_name": str(tiny_model()), "dataset": str(write_jsonl(sums(20))), "device": "cpu"}
-        self.imports = f"from fsdpqlora import *\noptions = {options}\nlong = dict(options, max_steps=100_000)"
+        self.imports = (
+            f"from fsdpqlora import *\noptions = {options}\nlong = dict(options, max_steps=100_000, compile=False)"
+        )
 
     def ready(self):
         self.page.wait_for_function(f"window.jupyterapp && {PANEL}?.sessionContext?.session?.kernel")
@@ -202,7 +204,7 @@ def killed_rank(book):
 
 def commands(book):
     """Each one's output, in Python's words."""
-    book.run("plan(**options, gpus='2x24', host_gib=1)", "preview(**options, rows=1)")
+    book.run("plan(**dict(options, device='auto'), gpus='2x24', host_gib=1)", "preview(**options, rows=1)")
     book.shows("The model is trained on text like this", cell=1)
     book.shows("A machine that fits: `host_gib=")
     assert " --" not in book.output().inner_text()
@@ -270,9 +272,14 @@ def jupyter_lab(root):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
     nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()], metadata=kernel), root / "check.ipynb")
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
-    command += ["--expose-app-in-browser", "--LabApp.news_url=", "--LabApp.extension_manager=readonly"]
+    command += ["--expose-app-in-browser", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     own = {f"JUPYTER_{kind}_DIR": str(scratch()) for kind in ("CONFIG", "DATA", "RUNTIME")} | {"JUPYTER_TOKEN": token}
+
+    (settings := Path(own["JUPYTER_CONFIG_DIR"], "lab/user-settings/@jupyterlab/apputils-extension")).mkdir(
+        parents=True
+    )
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
 
     def is_up():
         with suppress(OSError):

@@ -7,13 +7,16 @@ the steps of the two kinds of window are compared. Their CPU time, as a share of
 import statistics
 import sys
 import time
+import timeit
 
 import psutil
 from common import deep_store, print_machine, print_row
 from jupyter_client import KernelManager
 
 from fsdpqlora import Run
+from fsdpqlora.folder import RunFolder, rewrite_records
 from fsdpqlora.testing import scratch, use_scratch_home, wait_until
+from fsdpqlora.ui.dashboard import History, draw
 
 WINDOWS, SECONDS = 4, 15
 
@@ -25,13 +28,25 @@ def window(run):
     return [line["seconds"] for line in run.metrics[first:]]
 
 
+def redraw_seconds(steps):
+    """A refresh and a picture, for a view that is open on a run of so many steps."""
+    (folder := RunFolder(scratch())).update(state="stopped", plan={"steps": steps, "host_gib": 2})
+    line = {"loss": 1, "lr": 1e-4, "grad_norm": 1, "tokens": 9, "seconds": 1, "token_accuracy": 0.5}
+    sample = {"phase": "train", "host": 2**30, "limit": 2**35, "ranks": [{"host": 2**28, "gpu": 0}] * 2}
+    rewrite_records(folder.metrics, (line | {"step": step + 1} for step in range(steps)))
+    rewrite_records(folder.memory, (sample | {"time": step} for step in range(steps)))
+    history = History(folder).refresh()
+    return min(timeit.repeat(lambda: draw(history.refresh()), number=1, repeat=9))
+
+
 if __name__ == "__main__":
     use_scratch_home()
     print_machine()
+    print_row("redraw at 1,000 and 100,000 steps, s", *(f"{redraw_seconds(steps):.3f}" for steps in (1000, 100_000)))
     store, output, manager = deep_store("135m", 3, 4000), scratch(), KernelManager()
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel()
-    options = f"output_dir='{output}', device='cpu', world_size=2, context_length=64, max_steps=10**6"
+    options = f"output_dir='{output}', device='cpu', world_size=2, context_length=64, max_steps=10**6, compile=False"
     manager.client().execute(f"import fsdpqlora; fsdpqlora.train('{store}', 'dummy', {options})")
     wait_until(lambda: (output / "metrics.jsonl").exists())
     run, watched, frozen, busy = Run(output), [], [], 0.0

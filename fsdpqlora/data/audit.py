@@ -103,7 +103,7 @@ class Preview:
         return self.render()
 
     def _repr_html_(self) -> str:
-        return preformatted(self.audit) + pre("\n\n".join(self._marked_rows("<mark>", "</mark>", as_html)), wraps=True)
+        return preformatted(self.audit) + pre("\n\n".join(self._marked_rows("<mark>", "</mark>", as_html)))
 
 
 def preview_of(corpus: Corpus, tokenizer: Any, n_rows: int = 3) -> Preview:

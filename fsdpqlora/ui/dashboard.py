@@ -126,12 +126,15 @@ def _plot_steps(axes: Any, history: History, name: str) -> None:
         axes.plot(*zip(*points, strict=True), "o-", color="C1", markersize=4, label="validation")
         axes.legend(fontsize=8, frameon=False) if name == "loss" else None
     axes.set_title(_TITLES[name], fontsize=10, y=1)
-    axes.set(xlabel="step", xlim=(0, history.plan.get("steps")))
+    ahead = max(10, 1.5 * history.steps.last.get("step", 0))  # A long run's start must be readable too
+    axes.set(xlabel="step", xlim=(0, min(ahead, history.plan.get("steps") or ahead)))
     axes.set_ylim(
         None if name in ("loss", "reward_margin") else 0, 1.05 * axes.get_ylim()[1] if name == "speed" else None
     )
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.ticklabel_format(axis="y", scilimits=(-2, 5))
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=3)
+    axes.yaxis.set_major_formatter(
+        lambda value, _: f"{value:.1e}".replace("e-0", "e-") if 0 < value < 0.01 else f"{value:g}"
+    )
     if not lines:
         axes.set_yticks([])
         axes.text(0.5, 0.5, "no step yet", ha="center", transform=axes.transAxes)
@@ -146,7 +149,7 @@ def draw(history: History) -> bytes:
         accuracy = "reward_accuracy" if "reward_accuracy" in last else "token_accuracy"
         rows.insert(0, ["loss", accuracy, "reward_margin" if "reward_margin" in last else "lr", "speed"])
     figure = new_figure(9.5, height := 2.6 * len(rows))
-    figure.subplots_adjust(0.06, 0.8 / height, 0.98, 1 - 0.3 / height, wspace=0.35, hspace=0.55)  # Faster than a layout
+    figure.subplots_adjust(0.06, 0.8 / height, 0.98, 1 - 0.3 / height, wspace=0.42, hspace=0.55)  # Faster than a layout
     limits = {"host": history.memory.last.get("limit", 0) / GIB, "gpu": plan.get("device_limit_gib")}
     for name, axes in figure.subplot_mosaic(rows).items():
         axes.locator_params(nbins=4)

@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from ..display import INK
-from ..errors import GIB, gib, printable
+from ..errors import GIB, printable
 
 # %% ../../nbs/ui/00_memory.ipynb #13d7bb43
 Stretch = tuple[list[float], list[dict[str, Any]]]  # The seconds of running at each sample, and the samples
@@ -76,7 +76,7 @@ def plot_memory(
     if forecast:
         axes.axhline(forecast, color=INK, linestyle=":", label="forecast")
     if limit:
-        axes.set_title(f"{title}: {gib(max(0, limit * GIB - held[-1]))} free", fontsize=10)
+        axes.set_title(f"{title} ({max(0, limit - held[-1] / GIB):.1f} of {limit:.1f} free)", fontsize=10)
     if limit and limit < 2 * top:
         axes.axhline(limit, color="C3", linestyle="--", label="limit")
         top = max(top, limit)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from ..display import as_html, pre
+from ..display import as_html, pre, unbroken
 from ..errors import printable
 from ..folder import RunFolder
 from ..spelling import spelt
@@ -126,10 +126,12 @@ class NotebookView:
         self._show_text()
 
     def _show_text(self) -> None:
-        text = "\n".join(filter(None, [status_line(self.history), *self.notices, samples_text(self.history)]))
+        status, rest = status_line(self.history), "".join(f"\n{line}" for line in self.notices)
+        rest += f"\n{samples}" if (samples := samples_text(self.history)) else ""
+        content = " | ".join(map(unbroken, status.split(" | "))) + as_html(rest)
         stamp = f"<small style='opacity: 0.7'>Updated {time.strftime('%Y-%m-%d %H:%M:%S %Z')}</small>"
-        page = f"<div id='{self.name}-text'>{pre(as_html(text), wraps=True)}{stamp}</div>"
-        self._show("-text", {"text/html": page, "text/plain": text})
+        page = f"<div id='{self.name}-text'>{pre(content)}{stamp}</div>"
+        self._show("-text", {"text/html": page, "text/plain": status + rest})
 
     def update(self, history: History, final: bool) -> None:
         self.history = history
