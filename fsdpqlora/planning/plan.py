@@ -15,7 +15,7 @@ from ..config.options import needless
 from ..config.settings import Settings
 from ..data.audit import audit_text, overlap_text
 from ..data.preferences import asks_of
-from ..display import INK, as_png, image_html, new_figure, preformatted
+from ..display import as_png, image_html, new_figure, preformatted
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
@@ -63,7 +63,7 @@ def chart(need: Forecast, resources: Resources) -> bytes:
                     name, size / GIB, left=left, label=cause, color=colours.setdefault(cause, f"C{len(colours) - 1}")
                 )
                 left += size / GIB
-        axes.axvline(limit / GIB, color=INK, linestyle="--", label="limit")
+        axes.axvline(limit / GIB, color="magenta", linestyle="--", label="limit")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), ncols=2, fontsize=8, frameon=False)
     axes.set_xlabel("GiB")
     return as_png(figure)

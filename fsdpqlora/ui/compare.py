@@ -57,10 +57,11 @@ def draw_curves(folders: dict[str, RunFolder]) -> bytes:
     for number, folder in enumerate(folders.values()):
         history = History(folder).refresh()
         steps, losses = ([line[key] for line in history.steps.records()] for key in ("step", "loss"))
-        axes.plot(steps, losses, color=f"C{number}", linewidth=0.8, alpha=0.5)
+        axes.plot(steps, losses, color=f"C{number}", linewidth=0.8, alpha=0.8)
         steps, losses = ([line[key] for line in history.validations.records()] for key in ("step", "loss"))
         handles += axes.plot(steps, losses, "o-", color=f"C{number}", markersize=4)
     axes.set(xlabel="step", ylabel="loss", title="Training (thin) and validation (dots)")
+    axes.xaxis.get_major_locator().set_params(integer=True)
     axes.legend(handles, list(map(printable, folders)), frameon=False)
     return as_png(figure)
 

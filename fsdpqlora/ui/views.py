@@ -153,7 +153,7 @@ def outcome(folder: RunFolder) -> str:
         return spelt(record["diagnosis"]["message"].replace("`fsdpqlora resume`", folder.command("resume")))
     if record["state"] == "stopped":
         how = "at once" if (reason := folder.stop_reason() or "request") == "now" else f"by {reason}"
-        saved = "" if record.get("config", {}).get("node_rank") else f" {_what_is_saved(folder)}"  # Only node 0 knows
+        saved = "" if "own" in record else f" {_what_is_saved(folder)}"  # Another node has no steps
         return spelt(f"Stopped {how}.{saved} {folder.command('resume')} continues the run.")
     if record["state"] == "finished" and any(folder.path.glob("*.safetensors")):  # Only node 0 has the result
         return spelt(f"Finished. Try the result with {folder.command('generate --prompt Hello')}.")
