@@ -2,7 +2,8 @@
 
     python benchmarks/serving.py LLAMA_CPP_CLONE
 
-`llama-server` and `ollama` must be on the PATH; conda-forge has both. The run has rsLoRA and a system prompt, which
+`llama-server` and `ollama` must be on the PATH; conda-forge has both, and each needs an environment of its
+own, or Ollama loads the other's ggml and crashes. The run has rsLoRA and a system prompt, which
 are what these tools lose if they are given the adapter folder as it is.
 """
 
@@ -94,5 +95,6 @@ if __name__ == "__main__":
             exported = run.export(to, scratch() / "tuned", **more)
         found = (through_llama_cpp if to == "gguf" else through_ollama)(exported)
         print_row(label, "the same replies and prompt lengths, and it stops" if found == expected else found)
-        misses += found != expected
+        compared = 3 if more else 2  # Ollama's own converter may cut a prompt into other tokens
+        misses += [one[:compared] for one in found] != [one[:compared] for one in expected]
     sys.exit(misses > 0)
