@@ -62,7 +62,7 @@ if __name__ == "__main__":
     started = time.time()
     trainer = kind(
         model,
-        config(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
+        args=config(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
         train_dataset=Dataset.from_list(job["rows"]),
         processing_class=tokenizer,
         peft_config=lora,
