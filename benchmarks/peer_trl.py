@@ -63,7 +63,7 @@ if __name__ == "__main__":
     trainer = kind(
         model,
         args=config(job["output"], **options | job["options"] | ({"fsdp": "full_shard auto_wrap"} if storage else {})),
-        train_dataset=Dataset.from_list(job["rows"]),
+        train_dataset=Dataset.from_json(sys.argv[1], field="rows", cache_dir=job["output"]),  # Ranks share its cache
         processing_class=tokenizer,
         peft_config=lora,
         callbacks=[timer],

@@ -25,8 +25,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AHEAD = {"precompute_ref_log_probs": True}
 TUNINGS = {  # name: (processes, pairs in a micro-batch, options)
     "a pair a pass": (1, 1, LEAN),
-    "a step a pass": (1, BATCH, LEAN),
     "2 processes, a pair a pass": (2, 1, LEAN),
+    "2 processes, 2 pairs a pass": (2, 2, LEAN),
     "2 processes, a pair a pass, reference first": (2, 1, LEAN | AHEAD),
 }
 
@@ -99,9 +99,10 @@ def speed(file, steps=3, repeats=3):
     rows = read(file)[: BATCH * int(steps) + 1]
     pairs = [pair(row["question"], row["answer"], other["answer"]) for row, other in zip(rows, rows[1:], strict=False)]
     fsdpqlora.quantize(MODEL)
-    tried = {name: peer(pairs, *tuning) for name, tuning in TUNINGS.items()}
-    for name, rate in tried.items():
-        print_row(f"TRL, {name}", f"{rate:.2f} pairs/s in one run")
+    tried = {}
+    for name, tuning in TUNINGS.items():
+        tried[name] = peer(pairs, *tuning)
+        print_row(f"TRL, {name}", f"{tried[name]:.2f} pairs/s in one run")
     best = max(tried, key=tried.get)
     runs = [(ours(pairs), peer(pairs, *TUNINGS[best])) for _ in range(int(repeats))]
     now, theirs = map(statistics.median, zip(*runs, strict=True))
