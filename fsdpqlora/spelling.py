@@ -55,7 +55,7 @@ def _call(command: str) -> str:
 _PIECE = re.compile(
     rf"""`fsdpqlora (?P<command>[a-z](?:[^`'"\\]|'[^']*'|"'")*)`"""
     rf"""|(?<![\w/.-])(?P<tick>`?)(?P<flags>{_FLAG}(?: {_FLAG})*)(?P=tick)"""
-    r"""|`[^`\n]*`|(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|^    \S.*$""",
+    r"""|`[^`\n]*`|(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|^  File ".*\n(?: .*\n)*.*""",
     re.MULTILINE,
 )
 

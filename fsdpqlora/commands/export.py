@@ -101,7 +101,7 @@ def _to_ollama(job: _Export, converters: Path | None, dtype: str) -> str:
     files = ("model.gguf", "adapter.gguf" if job.rank else None) if converters else ("model",)
     (job.folder / "Modelfile").write_text(modelfile(job.chat, job.tuned.continues_text, *files), encoding="utf-8")
     if not converters:
-        say("Ollama will convert this itself, and may cut text into other tokens. --llama_cpp keeps those of training.")
+        say("Ollama will convert this itself, and may cut text into other tokens. --llama_cpp would avoid that.")
     _write_gguf(job, converters, dtype) if converters else job.write_model()
     return f"ollama create {job.name} -f {shlex.quote(str(job.final / 'Modelfile'))} && ollama run {job.name}"
 

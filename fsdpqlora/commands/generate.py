@@ -9,6 +9,7 @@ __all__ = ['SAMPLING_OPTIONS', 'Result', 'Client', 'open_client', 'with_run_colu
 # %% ../../nbs/commands/11_generate.ipynb #59998e8e
 import json
 import math
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
@@ -139,7 +140,9 @@ def _lines_so_far(output: Path, job: str, overwrite: bool) -> list[dict[str, Any
 def output_file(name: str | Path) -> Path:
     """The path of a file for replies, with its folder made."""
     if (path := user_path(name)).is_dir() or path.suffix.lower() != ".jsonl":
-        raise Refused(f"--output {name} is a folder, or is not named .jsonl. Name a file such as replies.jsonl.")
+        raise Refused(
+            f"--output {shlex.quote(str(name))} is a folder, or is not named .jsonl. Name a file such as replies.jsonl."
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -10,7 +10,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from .background import release, run_supervised
-from .hooks import Portable, Relay
+from .hooks import Portable, relayed
 from .nodes import node_launch_spec
 from .supervised import command_config
 from ..config.signatures import takes
@@ -29,9 +28,8 @@ from ..ranks import heartbeat, this_rank
 # %% ../../nbs/commands/15_launch.ipynb #86daf049
 def _call(function: Portable, results: Path, folder: RunFolder) -> None:
     heartbeat(phase="run")
-    with redirect_stdout(Relay(folder)) as relay:  # type: ignore[type-var]
+    with relayed(folder):
         result = function()
-        relay.write("\n" * bool(relay.unsent))
     (results / str(this_rank())).write_bytes(cloudpickle.dumps(result))
 
 

@@ -195,9 +195,9 @@ def _has_reference(job: Job, trainer: Trainer, schedule: Schedule, folder: RunFo
 
 # %% ../../nbs/commands/03_worker.ipynb #5704f46b
 def _after_save(hooks: UserCallbacks, metrics: dict[str, Any], folder: RunFolder) -> None:
-    known = len(metrics)
+    known = dict(metrics)
     hooks.emit("save", metrics)
-    if len(metrics) > known:
+    if metrics != known:
         lines = Tail(folder.metrics).new_records()
         rewrite_records(folder.metrics, (metrics if line["step"] == metrics["step"] else line for line in lines))
 

@@ -9,6 +9,7 @@ __all__ = ['CORPUS_FORMAT', 'MASK_RULES', 'SPLIT', 'KEPT_IMAGES', 'DUMMY_TOKENS'
 # %% ../../nbs/data/09_corpus.ipynb #ecd6eaf0
 import json
 import math
+import shlex
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -502,7 +503,9 @@ def build_corpora(
     """The rows to train on, and those to validate on if any."""
     names = [name for name in (config.dataset, config.eval_dataset) if isinstance(name, str) and not is_path(name)]
     if names[1:] and names[0] == names[1] != "dummy" and not (config.dataset_subset or config.dataset_split):
-        raise Refused(f"--eval_dataset {names[0]} would be the training rows again. Use --eval_fraction.")
+        raise Refused(
+            f"--eval_dataset {shlex.quote(str(names[0]))} would be the training rows again. Use --eval_fraction."
+        )
     corpus = build_corpus(config.dataset, config, tokenizer, vocabulary, vision, day)
     if config.eval_dataset is None:
         return split_and_weigh(corpus, config)

@@ -8,6 +8,7 @@ __all__ = ['TURNS', 'PROMPTS', 'RESPONSES', 'LABELS', 'CHOSEN', 'REJECTED', 'NO_
 
 # %% ../../nbs/data/02_layouts.ipynb #e06dadef
 import re
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -87,7 +88,7 @@ def find_layout(
         fix = "Pass --prompt_column NAME --response_column NAME, or --text_column NAME."
         raise Refused(f"the layout is unclear. {listed} {fix}")
     for part in (part for part in parts if len(found[part]) > 1):
-        fix = f"Pass --{part}_column {found[part][0]}" if part in flags else "Remove one"
+        fix = f"Pass --{part}_column {shlex.quote(str(found[part][0]))}" if part in flags else "Remove one"
         raise Refused(f"{' and '.join(found[part])} could each be the {part}. {listed} {fix}.")
     return {part: found[part][0] for part in parts if found[part]}
 

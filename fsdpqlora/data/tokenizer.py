@@ -7,6 +7,7 @@ __all__ = ['PLAIN_TEMPLATE', 'Template', 'template_of', 'chat_options', 'has_tok
            'write_tokenizer']
 
 # %% ../../nbs/data/05_tokenizer.ipynb #3931fb51
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
@@ -111,7 +112,9 @@ def _chosen_template(source: str) -> Template:
     else:
         found = template_of(path if path.is_dir() else open_checkpoint(source, marker="tokenizer_config.json").folder)
     if "messages" not in str(found):
-        raise Refused(f"--chat_template {source} holds no chat template. Name a Jinja file, or a chat model.")
+        raise Refused(
+            f"--chat_template {shlex.quote(str(source))} holds no chat template. Name a Jinja file, or a chat model."
+        )
     return found  # type: ignore[return-value]
 
 

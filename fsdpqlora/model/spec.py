@@ -7,6 +7,7 @@ __all__ = ['ModelSpec', 'loads_tower', 'blocks_name', 'formats_for', 'format_of'
            'with_adapter', 'new_spec']
 
 # %% ../../nbs/model/08_spec.ipynb #6938b459
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -100,7 +101,9 @@ def expanded_order(depth: int, rate: float) -> list[int]:
 def expanded_tensors(path: str) -> dict[str, Tensor]:
     """The tensors of `--llama_pro_path`, mapped."""
     if not (files := sorted(Path(path).expanduser().glob("*.safetensors"))):
-        raise Refused(f"--llama_pro_path {path} has no safetensors files. Check the path, or use --expansion_rate.")
+        raise Refused(
+            f"--llama_pro_path {shlex.quote(str(path))} has no safetensors files. Check the path, or use --expansion_rate."
+        )
     return {name: tensor for file in files for name, tensor in map_file(file).items()}
 
 

@@ -8,6 +8,7 @@ __all__ = ['differing_options', 'run_scores', 'draw_curves', 'Comparison', 'comp
 # %% ../../nbs/ui/05_compare.ipynb #da5cd05d
 import json
 import os
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,7 +108,9 @@ def compare(*runs: Any, plot: str | Path | None = None) -> Comparison:
     found = Comparison(list(folders), options, scores, draw_curves(folders))
     if plot:
         if (file := user_path(plot)).suffix.lower() != ".png" or file.exists() and file.read_bytes() != found.picture:
-            raise Refused(f"--plot {plot} exists, or is not named .png. Name a new file such as curves.png.")
+            raise Refused(
+                f"--plot {shlex.quote(str(plot))} exists, or is not named .png. Name a new file such as curves.png."
+            )
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(found.picture)
     return found

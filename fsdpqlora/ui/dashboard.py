@@ -71,7 +71,8 @@ class History:
         for sample in self.tails[1].new_records():
             self.memory.add(sample | {"start": _start_number(sample, self.memory.last)})
         for sample in self.tails[2].new_records():
-            self.samples = [*(known for known in self.samples if known["step"] == sample["step"]), sample]
+            kept = (one for one in self.samples if one["step"] == sample["step"] and one["prompt"] != sample["prompt"])
+            self.samples = [*kept, sample]  # A resumed run's file is read again
         return self
 
 # %% ../../nbs/ui/01_dashboard.ipynb #e8d49d69
@@ -146,8 +147,8 @@ def draw(history: History) -> bytes:
     on_gpu = bool(plan.get("device_gib")) or any(rank["gpu"] for sample in samples for rank in sample["ranks"])
     rows = [["host"] * 2 + ["gpu" if on_gpu else "host"] * 2]
     if plan:
-        accuracy = "reward_accuracy" if "reward_accuracy" in last else "token_accuracy"
-        rows.insert(0, ["loss", accuracy, "reward_margin" if "reward_margin" in last else "lr", "speed"])
+        middle = ["reward_accuracy", "reward_margin"] if "reward_accuracy" in last else ["token_accuracy", "lr"]
+        rows.insert(0, ["loss", *middle, "speed"])
     figure = new_figure(9.5, height := 2.6 * len(rows))
     figure.subplots_adjust(0.06, 0.8 / height, 0.98, 1 - 0.3 / height, wspace=0.42, hspace=0.55)  # Faster than a layout
     limits = {"host": history.memory.last.get("limit", 0) / GIB, "gpu": plan.get("device_limit_gib")}

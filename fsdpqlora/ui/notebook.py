@@ -8,6 +8,7 @@ __all__ = ['controls_html', 'seconds_between_pictures', 'NotebookView']
 # %% ../../nbs/ui/02_notebook.ipynb #82c5f3c6
 import base64
 import json
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ class NotebookView:
 
         self.folder, self.name, self.has_picture = folder, f"fsdpqlora-{uuid4().hex}", picture
         self.notices: list[str] = []
-        self.outputs: dict[str, dict[str, Any]] = {}
+        self.outputs, self.lock = dict[str, dict[str, Any]](), threading.RLock()
         self.opened, self.next_picture, self.phase = time.monotonic(), 0.0, ""
         advice = "Not live." + spelt(f" {folder.command('watch')} shows the run again.") * ("plan" in folder.read())
         kernel = Path(get_connection_file()).stem.removeprefix("kernel-")
@@ -101,15 +102,17 @@ class NotebookView:
     def _show(self, part: str, data: dict[str, Any]) -> None:
         from IPython.display import display
 
-        display(data, raw=True, display_id=self.name + part, update=part in self.outputs)
-        self.outputs[part] = data
+        with self.lock:
+            display(data, raw=True, display_id=self.name + part, update=part in self.outputs)
+            self.outputs[part] = data
 
     def _answer(self, comm: Any, message: dict[str, Any]) -> None:
         """A page has been loaded, and may have missed the end; or its button was pressed."""
         if message["content"]["data"].get("stop") and self.folder.is_live():
             self.stop(self.folder)
-        for part, data in reversed(list(self.outputs.items())):
-            self._show(part, data) if part or not data["text/html"] else None
+        with self.lock:  # Or the thread that follows the run could show something newer in between
+            for part, data in reversed(list(self.outputs.items())):
+                self._show(part, data) if part or not data["text/html"] else None
         comm.close({"known": True})
 
     def stop(self, folder: RunFolder) -> None:

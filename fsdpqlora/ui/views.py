@@ -113,15 +113,16 @@ def _updates(folder: RunFolder, view: View, with_outcome: bool) -> Callable[[], 
     return update
 
 
-def _until_ended(folder: RunFolder, update: Callable[[], bool]) -> None:
-    while update():
-        for _ in range(5):
-            time.sleep(0.2 * folder.is_live())
+def _pause(folder: RunFolder) -> None:
+    for _ in range(5):
+        time.sleep(0.2 * folder.is_live())
 
 
 def follow(folder: RunFolder, view: View, with_outcome: bool = False) -> None:
     """Update `view` until the run has ended."""
-    _until_ended(folder, _updates(folder, view, with_outcome))
+    update = _updates(folder, view, with_outcome)
+    while update():
+        _pause(folder)
 
 
 def follow_in_background(folder: RunFolder) -> None:
@@ -168,40 +169,39 @@ def raise_if_failed(folder: RunFolder) -> None:
 
 # %% ../../nbs/ui/03_views.ipynb #4f4bca03
 @contextmanager
-def _sigterm_stops(folder: RunFolder) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda *_: folder.request_stop("SIGTERM"))
+def _signals_stop(folder: RunFolder) -> Iterator[list[int]]:
+    """A context that gives the interrupts so far. They raise nothing, which could break an import that is under way."""
+    interrupts: list[int] = []
+
+    def interrupt(number: int, _: Any) -> None:
+        folder.request_stop("now" if interrupts else "an interrupt")
+        interrupts.append(number)
+
+    handlers: dict[int, Any] = {signal.SIGTERM: lambda *_: folder.request_stop("SIGTERM")}
+    handlers |= {} if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else {signal.SIGINT: interrupt}
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items() if is_main}
     try:
-        yield
+        yield interrupts
     finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-
-
-def _interrupt(folder: RunFolder, view: View) -> None:
-    if (reason := folder.stop_reason()) == "now":
-        return
-    folder.request_stop("now" if reason else "an interrupt")
-    if not reason and "plan" in folder.read():  # Other work has no steps, and stops at once
-        view.notice("Stopping, once any step that is under way is saved. Interrupt again to stop at once.")
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 # %% ../../nbs/ui/03_views.ipynb #4900755b
 def block_on(folder: RunFolder, picture: bool = True, with_outcome: bool = False) -> None:
     """Show a run until it ends, and raise if it failed."""
-    view, update, was_interrupted = None, None, False
-    with _sigterm_stops(folder):
-        while True:
-            try:
-                view = view or (NotebookView(folder, picture=picture) if in_notebook() else TerminalView())
-                _until_ended(folder, update := update or _updates(folder, view, with_outcome=False))
-                break
-            except KeyboardInterrupt:
-                was_interrupted = True
-                _interrupt(folder, view or TerminalView())
+    with _signals_stop(folder) as interrupts:
+        view = NotebookView(folder, picture=picture) if in_notebook() else TerminalView()
+        update, has_steps = _updates(folder, view, with_outcome=False), "plan" in folder.read()
+        while not interrupts and update():
+            _pause(folder)
+        if interrupts and has_steps:  # Other work stops at once
+            view.notice("Stopping, once any step that is under way is saved. Interrupt again to stop at once.")
+        while interrupts and update():
+            _pause(folder)
     raise_if_failed(folder)
-    if with_outcome and view:
+    if with_outcome:
         view.conclude(outcome(folder))
-    if was_interrupted and in_notebook():
+    if interrupts and in_notebook():
         handle = f" `Run({json.dumps(str(folder.typed_path))})` is this run." * with_outcome
         raise Interrupted(f"Interrupted, so any cells that were waiting are cancelled.{handle}")
