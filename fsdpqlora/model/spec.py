@@ -101,9 +101,8 @@ def expanded_order(depth: int, rate: float) -> list[int]:
 def expanded_tensors(path: str) -> dict[str, Tensor]:
     """The tensors of `--llama_pro_path`, mapped."""
     if not (files := sorted(Path(path).expanduser().glob("*.safetensors"))):
-        raise Refused(
-            f"--llama_pro_path {shlex.quote(str(path))} has no safetensors files. Check the path, or use --expansion_rate."
-        )
+        typed = shlex.quote(str(path))
+        raise Refused(f"--llama_pro_path {typed} has no safetensors files. Check the path, or use --expansion_rate.")
     return {name: tensor for file in files for name, tensor in map_file(file).items()}
 
 

@@ -6,6 +6,7 @@
 __all__ = ['Table', 'table_text', 'with_interval', 'side_figures', 'Scores']
 
 # %% ../../nbs/ui/04_scores.ipynb #51cab549
+from pathlib import Path
 from typing import Any
 
 from ..display import preformatted
@@ -46,7 +47,8 @@ class Scores(dict[str, Any]):
         if gain := self.get("difference"):
             lines.append(f"Tuned less base: {with_interval(gain['mean'], gain['interval'])}")
         if "replies" in self:
-            lines.append(f"Intervals are 95%, over {self['scored']:,} rows. Every reply is in {self['replies']}")
+            file = self["replies"].removeprefix(f"{Path.cwd()}/")
+            lines.append(f"Intervals are 95%, over {self['scored']:,} rows. Every reply is in {file}")
         return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
