@@ -18,7 +18,7 @@ from fsdpqlora.folder import RunFolder, rewrite_records
 from fsdpqlora.testing import scratch, use_scratch_home, wait_until
 from fsdpqlora.ui.dashboard import History, draw
 
-WINDOWS, SECONDS = 4, 15
+WINDOWS, SECONDS = 20, 3  # Short windows, since the machine's own speed drifts
 
 
 def window(run):
@@ -28,27 +28,30 @@ def window(run):
     return [line["seconds"] for line in run.metrics[first:]]
 
 
-def redraw_seconds(steps):
-    """A refresh and a picture, for a view that is open on a run of so many steps."""
+def redraw(steps):
+    """A function that refreshes and draws, for a view that is open on a run of so many steps."""
     (folder := RunFolder(scratch())).update(state="stopped", plan={"steps": steps, "host_gib": 2})
     line = {"loss": 1, "lr": 1e-4, "grad_norm": 1, "tokens": 9, "seconds": 1, "token_accuracy": 0.5}
     sample = {"phase": "train", "host": 2**30, "limit": 2**35, "ranks": [{"host": 2**28, "gpu": 0}] * 2}
     rewrite_records(folder.metrics, (line | {"step": step + 1} for step in range(steps)))
     rewrite_records(folder.memory, (sample | {"time": step} for step in range(steps)))
     history = History(folder).refresh()
-    return min(timeit.repeat(lambda: draw(history.refresh()), number=1, repeat=9))
+    return lambda: draw(history.refresh())
 
 
 if __name__ == "__main__":
     use_scratch_home()
     print_machine()
-    print_row("redraw at 1,000 and 100,000 steps, s", *(f"{redraw_seconds(steps):.3f}" for steps in (1000, 100_000)))
+    short, long = redraw(1000), redraw(100_000)
+    turns = [[timeit.timeit(one, number=1) for one in (short, long)] for _ in range(15)]
+    print_row("redraw at 1,000 and 100,000 steps, s", *(f"{min(own):.3f}" for own in zip(*turns, strict=True)))
     store, output, manager = deep_store("135m", 3, 4000), scratch(), KernelManager()
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel()
     options = f"output_dir='{output}', device='cpu', world_size=2, context_length=64, max_steps=10**6, compile=False"
     manager.client().execute(f"import fsdpqlora; fsdpqlora.train('{store}', 'dummy', {options})")
     wait_until(lambda: (output / "metrics.jsonl").exists())
+    time.sleep(10)  # The first steps are slow, and would all be watched
     run, watched, frozen, busy = Run(output), [], [], 0.0
     watchers = [
         psutil.Process(int(pid)) for pid in (manager.provisioner.pid, (output / "logs/supervisor.pid").read_text())

@@ -77,9 +77,10 @@ def controls_html(name: str, kernel: str, button: bool, advice: str) -> str:
     return f"<div id='{name}'>{stop}{note}</div><script>(view => {{{_SCRIPT}}})({view})</script>"
 
 # %% ../../nbs/ui/02_notebook.ipynb #eeab2683
-def seconds_between_pictures(age: float, cost: float) -> float:
+def seconds_between_pictures(age: float, cost: float, has_steps: bool) -> float:
     """For a view that has been open for `age` seconds, and whose last picture took `cost`."""
-    return min(1 + age / 4, max(2, 100 * cost))
+    sparing = min(30, max(2, 150 * cost))
+    return sparing if has_steps else min(1 + age / 4, sparing)
 
 # %% ../../nbs/ui/02_notebook.ipynb #ba894f94
 class NotebookView:
@@ -139,11 +140,13 @@ class NotebookView:
     def update(self, history: History, final: bool) -> None:
         self.history = history
         self._show_text()
-        phase = "train" if history.steps.count else history.memory.last.get("phase") or ""
+        phase = "steps" if history.steps.count else history.memory.last.get("phase") or ""
         if self.has_picture and (final or phase != self.phase or time.monotonic() >= self.next_picture):
             started = time.thread_time()
             self._show("-picture", {"image/png": base64.b64encode(draw(history)).decode(), "text/plain": "The plots"})
-            wait = seconds_between_pictures(time.monotonic() - self.opened, time.thread_time() - started)
+            wait = seconds_between_pictures(
+                time.monotonic() - self.opened, time.thread_time() - started, phase == "steps"
+            )
             self.next_picture, self.phase = time.monotonic() + wait, phase
         if final:
             self._show("", {"text/html": "", "text/plain": ""})
