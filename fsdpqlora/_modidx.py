@@ -187,6 +187,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fsdpqlora/commands/nodes.py')},
             'fsdpqlora.commands.pieces': { 'fsdpqlora.commands.pieces._for_these_ranks': ( 'commands/pieces.html#_for_these_ranks',
                                                                                            'fsdpqlora/commands/pieces.py'),
+                                           'fsdpqlora.commands.pieces._leave_ranks': ( 'commands/pieces.html#_leave_ranks',
+                                                                                       'fsdpqlora/commands/pieces.py'),
                                            'fsdpqlora.commands.pieces._loaded': ( 'commands/pieces.html#_loaded',
                                                                                   'fsdpqlora/commands/pieces.py'),
                                            'fsdpqlora.commands.pieces._settings': ( 'commands/pieces.html#_settings',

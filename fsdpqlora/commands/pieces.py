@@ -6,8 +6,10 @@
 __all__ = ['load_model', 'batches', 'save_adapter', 'fit']
 
 # %% ../../nbs/commands/16_pieces.ipynb #6921a572
+import atexit
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -66,9 +68,17 @@ def _settings(job: Job) -> Settings:
     return chosen
 
 # %% ../../nbs/commands/16_pieces.ipynb #7d148ae9
+def _leave_ranks() -> None:
+    """A thread of gloo's that is still letting go of a tensor when Python ends aborts the process."""
+    time.sleep(0.1)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
 def _for_these_ranks(config: Config) -> Config:
     if "WORLD_SIZE" in os.environ and not dist.is_initialized():  # torchrun starts the processes, and no more
         join_ranks("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+        atexit.register(_leave_ranks)
     nodes = max(1, rank_count() // int(os.environ.get("LOCAL_WORLD_SIZE", rank_count())))
     place = {
         "world_size": rank_count(),
