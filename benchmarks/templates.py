@@ -18,7 +18,7 @@ import numpy as np
 from common import print_machine, print_row
 
 from fsdpqlora import Config, Refused
-from fsdpqlora.data.corpus import build_corpus
+from fsdpqlora.data.building import build_corpus
 from fsdpqlora.testing import real_template, real_templates, use_scratch_home
 
 PROPERTIES = {"key": {"type": "string", "description": "A key"}}

@@ -41,6 +41,7 @@ _GONE = {
 }
 _LEFT = {  # Modules that are still here, and where some of their names went
     "machine": "planning.cards",
+    "data.corpus": "data.examples data.building",
     "data.masks": "data.tokenizer",
     "model.attention": "model.families",
     "model.skeleton": "model.families",

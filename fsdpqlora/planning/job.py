@@ -21,7 +21,8 @@ from transformers import PreTrainedModel
 from ..config import Config
 from ..config.options import require
 from ..data.batching import Schedule, make_schedule
-from ..data.corpus import Corpus, build_corpora
+from ..data.building import build_corpora
+from ..data.corpus import Corpus
 from ..data.images import PROCESSOR_FILES, Vision, vision_of
 from ..data.preferences import asks_of
 from ..data.processors import ProcessorVision
