@@ -8,13 +8,17 @@ README = jupyter nbconvert --log-level ERROR --to markdown --stdout nbs/index.ip
 	| sed -E 's,\]\((tutorials|reference)/,](nbs/\1/,g'
 OLDEST = $(shell sed -n '/^requirements/,/^extras/p' settings.ini | grep -oE '\w+>=[0-9.]+' | sed 's/>=/==/')
 
-.PHONY: demo test test-oldest lint export check-export site gpu-check browser-check
+.PHONY: demo test test-tutorials test-oldest lint export check-export site gpu-check browser-check
 
 demo: $(VENV)/installed
 	fsdpqlora demo
 
 test: check-export
-	nbdev_test --n-workers 2 --timing $(TEST_FLAGS)
+	nbdev_test --n-workers 2 --timing --skip-folder-re '^[_.]|^tutorials$$' $(TEST_FLAGS)
+
+# Apart from the tests, since each trains a real model
+test-tutorials: $(VENV)/installed
+	nbdev_test --n-workers 2 nbs/tutorials
 
 # The lower bounds of settings.ini, in an environment of their own
 test-oldest: export PATH := $(abspath $(VENV)-oldest)/bin:$(PATH)
@@ -51,9 +55,11 @@ browser-check: $(VENV)/installed
 	pip install --quiet -c constraints.txt jupyterlab playwright
 	python benchmarks/browser_check.py
 
-# DISABLE_CUDA keeps hqq from compiling kernels that we do not use.
+# DISABLE_CUDA keeps hqq from compiling kernels that we do not use. pip would make bytecode on one core; compileall
+# uses them all, and may fail on a file for another Python, as pip allows.
 $(VENV)/installed: settings.ini constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	DISABLE_CUDA=1 $(VENV)/bin/pip install --quiet -c constraints.txt -e '.[dev]'
+	DISABLE_CUDA=1 $(VENV)/bin/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	-$(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib fsdpqlora
 	ln -sf nbdev-test $(VENV)/bin/nbdev_test
 	touch $@

@@ -15,6 +15,7 @@ jobs:
       matrix:
         include:
           - { venv: .venv, torch: -c constraints.txt torch, command: bash .ci/run }
+          - { venv: .venv, torch: -c constraints.txt torch, command: make test-tutorials }
           - { venv: .venv-oldest, torch: torch==2.11, command: make test-oldest }
     steps:
       - uses: actions/checkout@v4
