@@ -24,6 +24,7 @@ website:
         contents: tutorials/*.ipynb
       - section: Manual
         contents:
+          - docs/walkthrough.md
           - docs/python.md
           - reference/options.ipynb
           - docs/planning.md
