@@ -71,8 +71,8 @@ def _settings(job: Job) -> Settings:
 def _leave_ranks() -> None:
     """A thread of gloo's that is still letting go of a tensor when Python ends aborts the process."""
     time.sleep(0.1)
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _for_these_ranks(config: Config) -> Config:
