@@ -60,6 +60,6 @@ browser-check: $(VENV)/installed
 $(VENV)/installed: settings.ini constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	DISABLE_CUDA=1 $(VENV)/bin/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
-	-$(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib fsdpqlora
+	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 $(VENV)/lib fsdpqlora || true
 	ln -sf nbdev-test $(VENV)/bin/nbdev_test
 	touch $@
