@@ -55,7 +55,7 @@ def follow_disk(sizes):
 if __name__ == "__main__":
     use_scratch_home()
     print_machine()
-    print_row("adapter rank", "forecast GiB", "held GiB", "to the store, s", "steps, s", "losses", "sent GB", "disk GB")
+    print_row("adapter rank", "forecast GiB", "held GiB", "to step 1, s", "steps, s", "losses", "sent GB", "disk GB")
     threading.Thread(target=follow_disk, args=(sizes := [],), daemon=True).start()
     with stand_in_hub({"org/70b": repository(int(sys.argv[1]) if sys.argv[1:] else 80)}) as hub:
         hub.break_after = 15 * 10**9
@@ -64,9 +64,9 @@ if __name__ == "__main__":
             options = flags(context_length=CONTEXT, lora_rank=lora_rank, world_size=2, max_steps=2, output_dir=output)
             held = peak_held_gib("train", "org/70b", "--dataset", "dummy", *options)
             samples = map(json.loads, (output / "memory.jsonl").read_text().splitlines())
-            stored = next(sample["time"] for sample in samples if sample["phase"] == "load") - started
+            waited = next(sample["time"] for sample in samples if sample["phase"] == "train") - started
             steps = Run(output).metrics
             seconds, losses = (", ".join(f"{line[key]:.4g}" for line in steps) for key in ("seconds", "loss"))
             forecast = json.loads((output / "run.json").read_text())["plan"]["host_gib"]
-            print_row(lora_rank, forecast, held, round(stored), seconds, losses, hub.sent / 1e9, max(sizes) / 1e9)
+            print_row(lora_rank, forecast, held, round(waited), seconds, losses, hub.sent / 1e9, max(sizes) / 1e9)
             shutil.rmtree(output)
