@@ -41,6 +41,7 @@ website:
           - docs/migrating.md
           - docs/formats.md
           - docs/benchmarks.md
+          - docs/tested.md
       - CONTRIBUTING.md
       - section: Source
         contents:
