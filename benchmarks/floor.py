@@ -2,7 +2,7 @@
 
     python benchmarks/floor.py [SHAPE LAYERS TOKENS PRECISION [FLAG ...]]   # 1b 22 512 auto
 
-The floor is the products that the step must make, on weights that are ready: each block's Linears and the head forward
+The floor is the matmuls that the step must make, on weights that are ready: each block's Linears and the head forward
 and backward, and the adapters'. It leaves out attention, dequantizing and everything that is done value by value.
 The step is compiled, as `auto` would decide for a run of any length. Further flags go to `train`.
 """
@@ -42,10 +42,10 @@ def floor_seconds(model, tokens, **like):
     shapes = list(block_linears(model).values())
     total = 0
     for n_out, n_in in set(shapes):
-        products = [(tokens, n_in, n_out), (tokens, n_out, n_in)]
+        matmuls = [(tokens, n_in, n_out), (tokens, n_out, n_in)]
         for width in (n_in, n_out):
-            products += [(tokens, width, LORA_RANK), (tokens, LORA_RANK, width), (LORA_RANK, tokens, width)]
-        total += shapes.count((n_out, n_in)) * sum(matmul_seconds(*sizes, **like) for sizes in products)
+            matmuls += [(tokens, width, LORA_RANK), (tokens, LORA_RANK, width), (LORA_RANK, tokens, width)]
+        total += shapes.count((n_out, n_in)) * sum(matmul_seconds(*sizes, **like) for sizes in matmuls)
     vocabulary, hidden = model.get_output_embeddings().weight.shape
     return (
         total + matmul_seconds(tokens, hidden, vocabulary, **like) + matmul_seconds(tokens, vocabulary, hidden, **like)

@@ -40,8 +40,8 @@ from fsdpqlora.errors import GIB
 from fsdpqlora.machine import CUDA_CONTEXT
 from fsdpqlora.model.adapters import fresh_values, trained_parameters
 from fsdpqlora.parallel.assembly import assemble
-from fsdpqlora.planning.job import find_resources
 from fsdpqlora.planning.plan import rates_text
+from fsdpqlora.planning.resources import find_resources
 from fsdpqlora.ranks import compute_dtype, local
 from fsdpqlora.testing import flags
 from fsdpqlora.training.checkpoints import load_checkpoint, save_checkpoint

@@ -11,7 +11,7 @@ from common import deep_store, peak_held_gib, print_machine, print_row
 
 from fsdpqlora import Config, Run
 from fsdpqlora.commands.checking import self_checked
-from fsdpqlora.planning.job import find_resources
+from fsdpqlora.planning.resources import find_resources
 from fsdpqlora.testing import flags, scratch, use_scratch_home
 
 COLUMNS = ("width", "layers", "vocabulary", "context", "batch", "ranks", "checkpointed")

@@ -7,7 +7,6 @@ __all__ = ['pulse', 'moved_names', 'MovedModules', 'Pulse', 'train_step', 'fit',
            'new_tokens', 'text_pieces']
 
 # %% ../nbs/08_moved.ipynb #d75ee210
-import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -46,6 +45,7 @@ _LEFT = {  # Modules that are still here, and where some of their names went
     "model.attention": "model.families",
     "model.skeleton": "model.families",
     "planning.forecast": "planning.speed",
+    "planning.job": "planning.resources planning.base training.results",
 }
 _RENAMED = {"Learner": "Trainer", "FrozenProduct": "FrozenMatmul", "fastest_products": "fastest_matmuls"}
 _RENAMED |= {"errand_config": "command_config", "start_errand": "start_supervised", "run_errand": "run_supervised"}

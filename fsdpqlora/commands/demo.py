@@ -14,7 +14,7 @@ from .train import train
 from ..config import make_config
 from ..errors import Refused, printable
 from ..folder import RunFolder
-from ..planning.job import find_resources
+from ..planning.resources import find_resources
 
 # %% ../../nbs/commands/18_demo.ipynb #524bfea3
 MODEL, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Italy?"

@@ -21,8 +21,8 @@ from ..errors import RunFailed, gib
 from ..folder import RunFolder
 from ..kernels.formats import quantize
 from ..machine import disk_of, library_versions
-from ..planning.job import find_resources
 from ..planning.plan import rates_text
+from ..planning.resources import find_resources
 from ..supervision.processes import LaunchSpec
 from ..weights.linear import QuantizedLinear
 

@@ -47,7 +47,8 @@ from ..inference.prompts import Question
 from ..inference.tuned import Tuned, both_sides
 from ..machine import home
 from ..planning.choice import choose
-from ..planning.job import Job, find_resources, with_data
+from ..planning.job import Job, with_data
+from ..planning.resources import find_resources
 from ..ranks import heartbeat
 from ..training.examples import compute_reference, make_trainer
 from ..training.loop import count_labels, validate

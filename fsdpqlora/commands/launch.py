@@ -6,7 +6,6 @@
 __all__ = ['launch']
 
 # %% ../../nbs/commands/15_launch.ipynb #7c3f0d1f
-import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from .nodes import node_launch_spec
 from .supervised import command_config
 from ..config.signatures import takes
 from ..folder import RunFolder
-from ..planning.job import find_resources
+from ..planning.resources import find_resources
 from ..ranks import heartbeat, this_rank
 
 # %% ../../nbs/commands/15_launch.ipynb #86daf049

@@ -23,10 +23,12 @@ from ..data.corpus import Corpus, split_and_weigh
 from ..errors import Refused
 from ..folder import RunFolder
 from ..ownership import remove, working_files
+from ..planning.base import Base, open_base
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
-from ..planning.job import Base, Job, find_resources, open_base
+from ..planning.job import Job
 from ..planning.plan import shortfalls
+from ..planning.resources import find_resources
 from ..planning.workload import Workload
 from ..ranks import from_all_ranks, from_rank_0, heartbeat, this_rank
 from ..supervision.processes import LaunchSpec

@@ -34,7 +34,8 @@ from ..model import adapters
 from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
 from ..model.attention import choose_attention
 from ..parallel.assembly import assemble
-from ..planning.job import Job, find_resources, prepare, with_data
+from ..planning.job import Job, prepare, with_data
+from ..planning.resources import find_resources
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, rank_count, this_rank
 from ..training.checkpoints import trained_tensors
 from ..training.examples import compute_reference, make_trainer, rows_reached

@@ -25,8 +25,10 @@ from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail
 from ..inference.tuned import base_of_run
 from ..ownership import NOTES, changed_files, has_result, note_written, remove
+from ..planning.base import Base
 from ..planning.choice import fits
-from ..planning.job import Base, Job, find_resources, with_data
+from ..planning.job import Job, with_data
+from ..planning.resources import find_resources
 from ..training.callbacks import BestStep
 from ..training.checkpoints import newest_checkpoint
 from ..ui.views import say

@@ -31,9 +31,10 @@ from ..folder import RunFolder, Tail, append_record, write_json
 from ..inference.engine import Engine, Prompt
 from ..inference.generate import load_for_generation
 from ..inference.tuned import Tuned, both_sides
+from ..planning.base import Base
 from ..planning.choice import Resources, choose_precision, fits
 from ..planning.forecast import forecast
-from ..planning.job import Base, find_resources
+from ..planning.resources import find_resources
 from ..planning.workload import Workload
 from ..ranks import heartbeat, rank_count, this_rank
 from ..supervision.processes import is_alive

@@ -49,8 +49,9 @@ from fsdpqlora.ownership import (
 )
 from ..planning.choice import leaner
 from ..planning.context import prepare_for
-from ..planning.job import Job, find_resources
+from ..planning.job import Job
 from ..planning.plan import Plan
+from ..planning.resources import find_resources
 from ..supervision.supervisor import start_supervisor
 from ..training.checkpoints import saved_steps
 from ..ui.views import show_table

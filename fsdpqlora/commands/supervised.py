@@ -26,10 +26,11 @@ from ..exporting.merge import write_merged
 from ..folder import RunFolder
 from ..inference.tuned import Tuned, open_tuned
 from ..machine import disk_of
+from ..planning.base import Base, open_base
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
-from ..planning.job import Base, find_resources, open_base
 from ..planning.plan import shortfalls
+from ..planning.resources import find_resources
 from ..planning.workload import Workload
 from ..supervision.processes import LaunchSpec
 from ..ui.views import say

@@ -27,8 +27,9 @@ from ..data.tokenizer import has_tokenizer
 from ..errors import disk_errors_explained
 from ..folder import RunFolder
 from ..planning.context import prepare_for
-from ..planning.job import find_resources, prepare
+from ..planning.job import prepare
 from ..planning.plan import Plan, make_plan
+from ..planning.resources import find_resources
 from ..ui.views import block_on, follow_in_background, in_notebook, say
 
 # %% ../../nbs/commands/08_train.ipynb #ea453924

@@ -42,7 +42,8 @@ from ..model.tensors import stored_tensors
 from ..model.vocabulary import untrained_tokens
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
-from ..planning.job import Base, Job
+from ..planning.base import Base
+from ..planning.job import Job
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, sum_over_ranks, this_rank
 from ..training.callbacks import BestStep, Checkpoints, Report, reporter
 from fsdpqlora.training.checkpoints import (

@@ -8,7 +8,6 @@ __all__ = ['SHARD_BYTES', 'Merger', 'saving_order', 'write_model', 'write_merged
 # %% ../../nbs/exporting/00_merge.ipynb #d2d46cae
 import math
 import re
-import shutil
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import chain, islice
@@ -33,7 +32,7 @@ from ..model.names import ModelWeights, as_published, published_sources, spare_t
 from ..model.skeleton import deepened, is_tied, table_names
 from ..model.tensors import ModelTensors, as_parts, stored_tensors
 from ..parallel.assembly import token_rows_by_table
-from ..planning.job import Base
+from ..planning.base import Base
 from ..ranks import heartbeat
 from ..weights.prequantized import quantization_of
 from ..weights.shards import Checkpoint, in_stages, read_json

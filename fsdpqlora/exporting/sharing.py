@@ -21,7 +21,7 @@ from .adapter import write_adapter_weights
 from ..folder import RunFolder, Tail
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..ownership import has_result, result_files, written_list
-from ..planning.job import newest_adapter
+from ..training.results import newest_adapter
 
 # %% ../../nbs/exporting/02_sharing.ipynb #b6abdbd0
 _SHOWN = ["train_type", "context_length", "optimizer", "lr", "lr_scheduler", "wd"]

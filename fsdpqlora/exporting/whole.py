@@ -16,7 +16,7 @@ from .merge import Merger, saving_order, write_model
 from ..folder import RunFolder
 from ..model.adapters import file_name
 from ..ownership import is_weights, own_results, publishing
-from ..planning.job import Base
+from ..planning.base import Base
 from ..ranks import heartbeat, this_rank, whole
 
 # %% ../../nbs/exporting/01_whole.ipynb #206a367c

@@ -31,8 +31,9 @@ from ..model.spec import ModelSpec
 from ..model.vocabulary import TokenRows
 from ..ownership import has_result, replaced_run
 from ..parallel.assembly import assemble
-from ..planning.job import Base, check_result, newest_adapter, open_base, unsaved_work
+from ..planning.base import Base, open_base
 from ..training.checkpoints import kept_step, trained_tensors
+from ..training.results import check_result, newest_adapter, unsaved_work
 from ..weights.shards import Checkpoint, open_checkpoint
 
 # %% ../../nbs/inference/00_tuned.ipynb #64d3e91d

@@ -18,7 +18,6 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     PreTrainedModel,
 )
 from transformers.initialization import no_init_weights

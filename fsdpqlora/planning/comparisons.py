@@ -22,7 +22,7 @@ from torch import Tensor
 from transformers import LlamaConfig
 
 from ..config import Config
-from ..config.settings import FAST_PATHS, Settings
+from ..config.settings import Settings
 from ..data.batching import collate
 from ..kernels.formats import Parts, quantize
 from ..model.adapters import fresh_values, trained_parameters

@@ -115,7 +115,7 @@ def rank_main(path: Path, task: Path, launch_spec: LaunchSpec, channel: int) -> 
 
 # %% ../../nbs/supervision/03_launcher.ipynb #4c4ac375
 def main() -> None:
-    """Fork the ranks, or be one: `FOLDER TASK ORDERS CHANNEL`."""
+    """Fork the ranks, or be one: `FOLDER TASK LAUNCH_SPEC CHANNEL`."""
     path, task, described, channel = sys.argv[1:]
     launch_spec = LaunchSpec(**json.loads(described))
     die_with_parent()

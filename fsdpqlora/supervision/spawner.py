@@ -17,7 +17,7 @@ from .processes import die_with_parent, python_command
 
 # %% ../../nbs/supervision/04_spawner.ipynb #feffd279
 def main() -> None:
-    """Start the ranks: `FOLDER TASK ORDERS CHANNEL`."""
+    """Start the ranks: `FOLDER TASK LAUNCH_SPEC CHANNEL`."""
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Each rank unblocks it once it can ask for a stop
     world_size, channel = json.loads(sys.argv[3])["world_size"], int(sys.argv[4])

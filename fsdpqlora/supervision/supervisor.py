@@ -287,7 +287,7 @@ def supervise(folder: RunFolder, launch_spec: LaunchSpec) -> None:
 
 
 def main() -> None:
-    """Supervise: `FOLDER ORDERS`."""
+    """Supervise: `FOLDER LAUNCH_SPEC`."""
     folder = RunFolder(sys.argv[1])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: folder.request_stop(signal.Signals(number).name))

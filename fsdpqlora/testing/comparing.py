@@ -25,8 +25,8 @@ from ..model.adapters import save_adapter, trained_parameters
 from ..model.families import find_blocks
 from ..model.skeleton import slots_of
 from ..parallel.assembly import assemble
+from ..planning.base import Base, open_base
 from ..planning.forecast import block_bytes_saved
-from ..planning.job import Base, open_base
 from ..planning.workload import Workload
 from .reference import random_values, stock_gradients, stock_model
 from .sandbox import scratch
