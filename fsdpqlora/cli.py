@@ -8,6 +8,7 @@ __all__ = ['parse', 'run_command', 'main']
 # %% ../nbs/13_cli.ipynb #08db68a6
 import argparse
 import json
+import os
 import sys
 import zlib
 from dataclasses import dataclass, field
@@ -65,6 +66,13 @@ _EXTRA = OTHER_HELP | {
     "adapter": "Keep the adapter apart from its base, and do not merge it",
     "llama_cpp": "A clone of llama.cpp, for its converters (default: $LLAMA_CPP)",
     "gguf_dtype": "q8_0, f16, bf16 or f32 (default: q8_0)",
+}
+_POSITIONAL = {
+    "model": "A hub name or a folder",
+    "run": "A run folder",
+    "runs": "Run folders",
+    "source": "A run folder or an adapter",
+    "target": "A new folder to write",
 }
 _WHEN_GENERATING = {
     "dataset": "Rows in any layout that training reads; repeat the flag for several files",
@@ -149,7 +157,8 @@ def _add_flags(parser: argparse.ArgumentParser, name: str) -> None:
             "the model, the data and the machine": [f for f in command.flags if f not in own],
         }
     for positional in command.positional:
-        parser.add_argument(positional.rstrip("?+"), nargs=positional[-1] if positional[-1] in "?+" else None)
+        word, count = positional.rstrip("?+"), positional[-1] if positional[-1] in "?+" else None
+        parser.add_argument(word, nargs=count, help=_POSITIONAL[word])
     for title, options in groups.items():
         group = parser.add_argument_group(title)
         for option in options:
@@ -271,9 +280,14 @@ def main(arguments: list[str] | None = None) -> int:
     """The `fsdpqlora` command."""
     try:
         with disk_errors_explained():
-            return run_command(*parse(sys.argv[1:] if arguments is None else arguments))
+            status = run_command(*parse(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+        return status
     except (Refused, RunFailed) as error:
         print(printable(str(error)), file=sys.stderr)
         return 2 if isinstance(error, Refused) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would try to write again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141

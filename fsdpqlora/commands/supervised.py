@@ -111,7 +111,7 @@ def open_result(source: str | Path, options: dict[str, Any]) -> tuple[Tuned, Con
 def new_folder(target: str | Path) -> Path:
     """A place for a result, where nothing would be lost."""
     if (folder := user_path(target).resolve()).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise Refused(f"{folder} exists and is not empty. Choose a new folder.")
+        raise Refused(f"{folder} exists and is not empty. Remove it, or name a new folder as the target.")
     if not (above := next(path for path in folder.parents if path.exists())).is_dir():
         raise Refused(f"{above} is a file, so it cannot hold a folder. Choose another place.")
     if folder.is_mount():  # The result is written beside it, and then renamed

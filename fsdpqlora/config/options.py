@@ -73,7 +73,7 @@ RESUMABLE += ["price_per_hour", "keep_checkpoints", *AT_VALIDATION, "loss", "cal
 # %% ../../nbs/config/02_options.ipynb #6732a9ae
 _GROUPS = {
     "main options": """config model_name dataset output_dir context_length batch_size num_epochs max_steps lr lora_rank
-        eval_fraction train_type""",
+        eval_fraction train_type rows json""",
     "data": f"{' '.join(ROW_OPTIONS + CHAT_OPTIONS)} train_on train_on_prompt",
     "validation and checkpoints": """eval_dataset eval_steps keep_best early_stopping_patience sample_prompts
         sample_tokens save_steps keep_checkpoints""",

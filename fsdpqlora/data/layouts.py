@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..config import Config
-from .files import column_key
+from .files import SPEAKER_KEYS, column_key
 from .turns import IMAGE, ROLES, Message, TurnReader, as_plain, as_text, decoded, is_turn, without_nulls
 from ..errors import Refused
 
@@ -106,9 +106,12 @@ def _check_is_example(cells: dict[str, Any]) -> None:
             f"the column {label} suggests KTO data, in which some replies are bad ones. Pass --objective kto, or keep "
             "only the good rows and drop that column, or name a --response_column to learn them all."
         )
-    speakers = (as_text(cells.get(name)) for name in ("role", "from", "speaker", "sender", "author"))
-    if any(column_key(name) in ROLES for name in speakers if name) and cells.keys().isdisjoint(_PARTS["response"]):
-        raise Refused('a row is a single turn. Put the turns of each conversation in one {"messages": [...]}.')
+    speakers = (as_text(cells.get(name)) for name in SPEAKER_KEYS)
+    if any(column_key(name) in ROLES for name in speakers if name) and cells.keys().isdisjoint(RESPONSES + TURNS):
+        raise Refused(
+            'a row is a single turn. Put the turns of each conversation in one {"messages": [...]}, or add a column '
+            "conversation_id. If it is plain text, pass --text_column NAME."
+        )
 
 # %% ../../nbs/data/02_layouts.ipynb #51f73350
 @dataclass

@@ -25,6 +25,7 @@ from ..config.values import parse_value
 from .files import ROW_LIMIT, SUFFIXES, file_rows, suffix_of, too_deep, too_long
 from .images import image_path, image_root
 from .layouts import Example, known_columns
+from .logs import LOG_COLUMNS, with_logs_joined
 from .preferences import read_row, row_kind
 from ..errors import Refused, path_hint, user_path
 from ..weights.hub import HubBusy, patiently
@@ -106,15 +107,21 @@ def _raw_rows(source: Any, config: Config) -> Iterator[tuple[str, int, Any]]:
     on_hub = isinstance(source, str) and not is_path(source)
     if not on_hub and (config.dataset_subset or config.dataset_split and not isinstance(source, dict)):
         raise Refused("--dataset_subset and --dataset_split choose within a hub data set. Leave them out for this one.")
+    # A user who says how to read a row gets the rows as they are
+    is_raw = config.map_row or any(getattr(config, name) for name in COLUMN_OPTIONS)
+
+    def placed(rows: Iterator[tuple[int, Any]], place: str) -> Iterator[tuple[str, int, Any]]:
+        return ((place, *numbered) for numbered in (rows if is_raw else with_logs_joined(rows, place)))
+
     if is_path(source):
         if not (files := local_files(source)):
             raise Refused(f"There is no data file at {Path(source).absolute()}. Check the path.{path_hint(source)}")
         for file in files:
             place = f"{file.name}, {'row' if suffix_of(file) == '.parquet' else 'line'}"
-            yield from ((place, number, row) for number, row in file_rows(file, known_columns(config)))
+            yield from placed(file_rows(file, known_columns(config) | LOG_COLUMNS), place)
         return
     rows = _hub_rows(source, config) if on_hub else _rows_in_memory(source, config.dataset_split or "train")
-    yield from (("row", number, row) for number, row in enumerate(rows, 1))
+    yield from placed(enumerate(rows, 1), "row")
 
 # %% ../../nbs/data/04_sources.ipynb #e95a5400
 @dataclass

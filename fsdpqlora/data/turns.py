@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from .files import column_key
+from .files import SPEAKER_KEYS, column_key
 from ..errors import Refused
 
 # %% ../../nbs/data/01_turns.ipynb #ecd90446
@@ -156,11 +156,12 @@ def _is_trained(fields: dict[str, Any]) -> bool:
 Message = dict[str, Any]
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["user", "human", "prompter", "customer", "client", "visitor", "end_user"], "user"),
     **dict.fromkeys(["assistant", "gpt", "bot", "model", "chatbot", "ai", "function_call"], "assistant"),
+    **dict.fromkeys(["agent", "support", "operator"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function", "function_response", "ipython"], "tool"),
 }
-_SPEAKER_KEYS, _TEXT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "message", "parts")
+_TEXT_KEYS = ("content", "value", "text", "message", "parts")
 _CALL_KEYS, _REASONING_KEYS = ("toolcalls", "functioncall"), ("reasoningcontent", "reasoning", "thinking", "toolplan")
 
 
@@ -169,7 +170,7 @@ def is_turn(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     fields = _fields(value)
-    has_role = "role" in fields or column_key(_take(fields, *_SPEAKER_KEYS)) in ROLES
+    has_role = "role" in fields or column_key(_take(fields, *SPEAKER_KEYS)) in ROLES
     return has_role and not fields.keys().isdisjoint(_TEXT_KEYS + _CALL_KEYS)
 
 # %% ../../nbs/data/01_turns.ipynb #4b907e55
@@ -200,7 +201,9 @@ class TurnReader:
     def __call__(self, turn: dict) -> list[Message]:
         """A turn's message, after one for each tool result that it holds."""
         fields = _fields(turn)
-        speaker = column_key(_take(fields, *_SPEAKER_KEYS) or "")
+        speaker = column_key(_take(fields, *SPEAKER_KEYS) or "")
+        if not speaker:
+            raise Refused(f"a turn has no role, only {', '.join(turn)}. Say who speaks under `role`.")
         if speaker not in ROLES:
             raise Refused(f"a turn has the role {speaker!r}. Use system, user, assistant or tool.")
         if fields.keys().isdisjoint(_TEXT_KEYS + _CALL_KEYS + _REASONING_KEYS):

@@ -39,7 +39,8 @@ def convert(script: Path, *arguments: object) -> None:
     ended = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if ended.returncode:
         said = "\n".join(ended.stderr.strip().splitlines()[-3:])[-600:]
-        hint = "Install what it lacks." if "ModuleNotFoundError" in said else "A newer llama.cpp may know this model."
+        lacking = "Run: pip install sentencepiece" if "'sentencepiece'" in said else "Install what it lacks."
+        hint = lacking if "ModuleNotFoundError" in said else "A newer llama.cpp may know this model."
         raise RunFailed(f"llama.cpp's {script.name} ended with status {ended.returncode}:\n{said}\n{hint}", "converter")
 
 # %% ../../nbs/exporting/05_gguf.ipynb #76ebc247

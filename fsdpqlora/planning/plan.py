@@ -90,7 +90,8 @@ def rates_text(rates: dict[str, float]) -> str:
 def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
     """`Plan.speed` in words."""
     rate, step = speed["tokens_per_second"], duration(sum(speed["step_seconds"].values()))
-    cost = "" if speed["cost"] is None else f", at a cost of {speed['cost']:,.2f}"
+    amount = f"{speed['cost']:,.2f}" if speed["cost"] else "under 0.01"
+    cost = "" if speed["cost"] is None else f", at a cost of {amount}"
     lines = [
         f"  Speed: about {rate:,.{0 if rate >= 10 else 2}f} tokens/s, limited by {speed['limited_by']}",
         f"  Time: {step} a step, {duration(3600 * speed['hours'])} for {steps:,} steps{cost}",
