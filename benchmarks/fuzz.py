@@ -97,6 +97,8 @@ ROWS = [
     {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, CALL], "tools": '[{"name": "add"}]'},
     {"prompt": [{"role": "user", "content": "Hi"}], "completion": [{"role": "assistant", "content": "Hello"}]},
     {"text": "### Human: Hi### Assistant: Hello", "unused": [1]},
+    {"exported": 1, "data": [{"question": "Hi", "answer": "Hello"}] * 2, "next": None},
+    [{"ticket_id": 1, "sender": who, "body": "Hi", "time": "2026-01-02"} for who in ("customer", "agent")],
 ]
 
 
@@ -111,9 +113,8 @@ def make_scene():
         run = fsdpqlora.train(tiny_model(), sums(2), output_dir=scene / "run", max_steps=1, device="cpu")
     sample = {"time": 1.0, "phase": "train", "done": None, "host": 1, "limit": 2, "ranks": [{"host": 1, "gpu": 0}]}
     record = RunFolder(run.path).read() | {"diagnosis": {"cause": "error", "message": "It broke."}}  # With no checksum
-    (scene / "sound.json").write_text(
-        json.dumps({"run.json": record, "metrics.jsonl": run.metrics[0], "memory.jsonl": sample})
-    )
+    step = run.metrics[0] | {"eval_loss": 1.0, "reward_margin": 0.1}
+    (scene / "sound.json").write_text(json.dumps({"run.json": record, "metrics.jsonl": step, "memory.jsonl": sample}))
     return scene
 
 

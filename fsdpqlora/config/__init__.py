@@ -235,7 +235,7 @@ def _rules(config: "Config") -> list[tuple[bool, str]]:
     rules = [(not config.model_name, "Name a model with --model_name: a hub name or a folder.")]
     for name, value in given.items():
         most = _AT_MOST.get(name, LARGEST_NUMBER)
-        rules.append((value > most, f"--{name} is {value:.3g}, but must be at most {most:,}."))
+        rules.append((value > most, f"--{name} must be at most {most:,}."))
         if name in _AT_LEAST:
             rules.append((value < _AT_LEAST[name], f"--{name} is {value}, but must be at least {_AT_LEAST[name]}."))
         if name in ("lr", "grad_norm", "lora_alpha", "host_gib", "disk_gib", "expansion_rate", "beta"):

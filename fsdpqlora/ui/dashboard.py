@@ -60,7 +60,8 @@ class History:
 
     def refresh(self) -> "History":
         """Read what is new."""
-        for line in self.tails[0].new_records():
+        for record in self.tails[0].new_records():
+            line = {name: value for name, value in record.items() if isinstance(value, int | float)}  # All that we draw
             if line["step"] <= self.steps.last.get("step", 0):  # The run went back to a checkpoint
                 self.steps, self.validations = Thinned(), Thinned()
             self.steps.add(line)
