@@ -64,9 +64,12 @@ def as_parts(turn):
 def stock_prompts(tokenizer, row):
     """For each form of the messages that stock transformers takes, the ids of each reply's prompt."""
     found, own = [], row["messages"]
-    renamed = [turn | {"reasoning": turn["reasoning_content"]} if "reasoning_content" in turn else turn for turn in own]
+    renamed = [
+        [turn | {key: turn["reasoning_content"]} if "reasoning_content" in turn else turn for turn in own]
+        for key in ("reasoning", "thinking")
+    ]
     thinking_parts = [as_parts(turn) if "reasoning_content" in turn else turn for turn in own]
-    for turns in (own, renamed, thinking_parts, list(map(as_parts, own))):
+    for turns in (own, *renamed, thinking_parts, list(map(as_parts, own))):
         histories = [turns[:index] for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         with suppress(Exception):
             tokenizer.apply_chat_template(turns, row.get("tools"), tokenize=False)
