@@ -74,7 +74,8 @@ def _computing(work: Workload, settings: Settings, rates: Rates) -> Causes:
     read = min(size.quantized_weights, size.block_weights * settings.tokens_per_pass)  # Soon every expert has a token
     dequantized = passes * uses * (read + (tiles - 1) * 3 * size.hidden * size.mlp)
 
-    seconds = {"matmuls": tokens * flops / rates.matmul, "attention": tokens * attention / rates.attention}
+    # Callers read the time of the matmuls under the key "products"
+    seconds = {"products": tokens * flops / rates.matmul, "attention": tokens * attention / rates.attention}
     seconds["overhead"] = tokens * traffic / rates.memory + dequantized * bool(size.block_bytes) / rates.dequantize
     if settings.device == "cpu":
         seconds = {cause: time * settings.local_ranks for cause, time in seconds.items()}
@@ -117,7 +118,7 @@ def limiter(seconds: Causes) -> str:
     """What sets the pace. A wait does once it takes a sixth of the step, since it need not exist at all."""
     waits = {"the bus": seconds["transfers"], "the disk": seconds["disk"], "the host's optimizer": seconds["optimizer"]}
     work = {
-        "matmuls": seconds["matmuls"],
+        "matmuls": seconds["products"],
         "attention": seconds["attention"],
         "work between matmuls": seconds["overhead"],
     }
