@@ -15,8 +15,19 @@ from functools import lru_cache
 from typing import Any
 
 from ..config import Config
-from .files import SPEAKER_KEYS, column_key
-from .turns import IMAGE, ROLES, Message, TurnReader, as_plain, as_text, decoded, is_turn, without_nulls
+from fsdpqlora.data.turns import (
+    IMAGE,
+    ROLES,
+    SPEAKER_KEYS,
+    Message,
+    TurnReader,
+    as_plain,
+    as_text,
+    column_key,
+    decoded,
+    is_turn,
+    without_nulls,
+)
 from ..errors import Refused
 
 # %% ../../nbs/data/02_layouts.ipynb #62824d9a

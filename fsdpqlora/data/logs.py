@@ -6,19 +6,23 @@
 __all__ = ['LOG_COLUMNS', 'log_columns', 'with_logs_joined']
 
 # %% ../../nbs/data/16_logs.ipynb #ebcae07f
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
-from itertools import chain, groupby, islice, pairwise
+from itertools import chain, groupby, islice
 from typing import Any
 
-from .files import CONVERSATION_IDS, ROW_LIMIT, SPEAKER_KEYS, Numbered, column_key, too_long
+from dateutil.parser import parse
+
+from .files import ROW_LIMIT, Numbered, too_long
 from .layouts import CHOSEN, RESPONSES, TURNS
-from .turns import ROLES, as_text
+from .nesting import CONVERSATION_IDS
+from .turns import ROLES, SPEAKER_KEYS, TEXT_KEYS, as_text, column_key
 from ..errors import Refused
 
 # %% ../../nbs/data/16_logs.ipynb #e8d6b5b2
-_TEXTS = ("content", "text", "message", "body", "utterance")
+_TEXTS = [key for key in TEXT_KEYS if key not in ("value", "parts")]  # In a table, those two are seldom the text
 LOG_COLUMNS = {*CONVERSATION_IDS, *SPEAKER_KEYS, *_TEXTS}
 
 
@@ -32,35 +36,54 @@ def log_columns(row: Any) -> tuple[str, str, str] | None:
     return (conversations[0], speakers[0], texts[0]) if conversations and speakers and texts and not is_more else None
 
 # %% ../../nbs/data/16_logs.ipynb #d6fef8c6
-_ORDERS = ("turn", "turn_id", "turn_index", "position", "timestamp", "time", "date", "created_at", "sent_at")
-
-
-def _goes_back(before: Any, after: Any) -> bool:
+def _readings(text: str) -> list[Any]:
+    """What a turn's number or date may mean."""
     for read in (float, datetime.fromisoformat):
-        with suppress(ValueError, TypeError):
-            return read(as_text(after)) < read(as_text(before))  # type: ignore[operator]
-    return False
+        with suppress(ValueError):
+            return [read(text)]
+    day_first = (False,) if re.match(r"\d{4}", text) else (False, True)  # After a year, the month always comes first
+    return [parse(text, dayfirst=first, tzinfos=lambda name, offset: offset) for first in day_first]
+
+
+def _goes_back(before: str, after: str) -> bool:
+    try:
+        return all(later < earlier for earlier, later in zip(_readings(before), _readings(after), strict=False))
+    except (ValueError, TypeError, ArithmeticError):  # They are not two numbers, or two dates
+        return False
+
+# %% ../../nbs/data/16_logs.ipynb #63ac548b
+_ORDERS = re.compile(r"turn(_?(id|index|number))?|position|sequence|timestamp|date(_?time)?|time|(created|sent)(_?at)?")
+
+
+def _order_cells(message: dict) -> dict[str, str]:
+    cells = {name: text for name in message if _ORDERS.fullmatch(name) and (text := as_text(message[name]).strip())}
+    if "date" in cells and "time" in cells:
+        cells["time"] = f"{cells['date']} {cells['time']}"
+    return cells
 
 
 def _check_order(messages: list[tuple[int, dict]], place: str) -> None:
-    for (_, before), (number, after) in pairwise(messages):
-        for name in (name for name in _ORDERS if _goes_back(before.get(name), after.get(name))):
-            raise Refused(f"In {place} {number}, {name} goes back. Sort each conversation from its first message on.")
+    latest: dict[str, str] = {}
+    for number, message in messages:
+        for name, text in _order_cells(message).items():
+            if name in latest and _goes_back(latest[name], text):
+                fix = "Sort each conversation from its first message on. If the order is right, remove that column."
+                raise Refused(f"In {place} {number}, {name} goes back. {fix}")
+            latest[name] = text
 
 # %% ../../nbs/data/16_logs.ipynb #36ec8622
 def _conversations(rows: Numbered, place: str, conversation: str, speaker: str, text: str) -> Numbered:
     seen, renamed = set(), {speaker: "role", text: "content"}
 
-    def messages() -> Iterator[tuple[int, dict]]:
+    def messages() -> Iterator[tuple[str, int, dict]]:
         for number, row in rows:
-            if not isinstance(row, dict) or not as_text(row.get(conversation)).strip():
+            if not isinstance(row, dict) or not (name := as_text(row.get(conversation)).strip()):
                 raise Refused(f"In {place} {number}, a message has no {conversation}. Fill it in on every row.")
-            yield number, {column_key(name): value for name, value in row.items()}
+            yield name, number, {column_key(key): value for key, value in row.items() if key != conversation}
 
-    key = column_key(conversation)
-    for name, group in groupby(messages(), lambda message: as_text(message[1].pop(key)).strip()):
+    for name, group in groupby(messages(), lambda message: message[0]):
         found, size = [], 0
-        for number, message in group:
+        for _, number, message in group:
             found.append((number, message))
             if (size := size + len(as_text(message.get(text))) + 1) > ROW_LIMIT:
                 raise too_long(f"The conversation at {place} {found[0][0]}")

@@ -116,9 +116,10 @@ def _raw_rows(source: Any, config: Config) -> Iterator[tuple[str, int, Any]]:
     if is_path(source):
         if not (files := local_files(source)):
             raise Refused(f"There is no data file at {Path(source).absolute()}. Check the path.{path_hint(source)}")
+        known = known_columns(config) | (set() if is_raw else LOG_COLUMNS)
         for file in files:
             place = f"{file.name}, {'row' if suffix_of(file) == '.parquet' else 'line'}"
-            yield from placed(file_rows(file, known_columns(config) | LOG_COLUMNS), place)
+            yield from placed(file_rows(file, known), place)
         return
     rows = _hub_rows(source, config) if on_hub else _rows_in_memory(source, config.dataset_split or "train")
     yield from placed(enumerate(rows, 1), "row")

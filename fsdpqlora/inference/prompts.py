@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from ..config import Config
-from ..data.files import column_key
 from ..data.images import Vision, image_path, image_root
 from ..data.layouts import Example, to_example
 from ..data.masks import ChatFormat, Masked, is_reply
 from ..data.preferences import row_kind, to_labelled, to_pair
 from ..data.processors import expanded
 from ..data.sources import read_examples
+from ..data.turns import column_key
 from ..errors import Refused
 from .engine import Prompt
 

@@ -26,9 +26,9 @@ from ..config import Config
 from ..config.options import OBJECTIVE_OPTIONS
 from ..data.batching import Batch, Schedule, collate
 from ..data.corpus import Corpus
-from ..data.files import column_key
 from ..data.masks import Row
 from ..data.preferences import asks_of, common_start
+from ..data.turns import column_key
 from ..errors import Refused, RunFailed
 from ..model.adapters import set_dropout
 from ..model.families import length_scaled_rotaries
