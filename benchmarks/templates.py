@@ -110,7 +110,7 @@ def survey(files, chats, seed=0):
     counts, faults = Counter(), []
     for name, file in files.items():
         stops = ["<|user|>", "<|observation|>"] * ("<|observation|>" in file.read_text())  # As GLM's config lists them
-        tokenizer, rng = real_template(file, stops), random.Random(f"{seed}{name}")
+        tokenizer, rng = real_template(file, stops), random.Random(f"{seed}{Path(name).name}")
         for kind in ["plain", "reasoning", "tools", "tools"] * chats:
             counts[kind, found := outcome(tokenizer, row := random_row(rng, kind))] += 1
             if found.isupper() or found.startswith(("refused", "dropped")) and kind != "tools":
