@@ -12,10 +12,6 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from fsdpqlora.moved import MovedModules
-
-sys.meta_path.insert(0, MovedModules())  # First, since an upgrade can leave an old folder behind
-
 _HOMES = {
     "Config": "config",
     "Refused": "errors",

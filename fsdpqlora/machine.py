@@ -22,7 +22,6 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from .errors import GIB, Refused, user_path
-from .moved import moved_names
 
 # %% ../nbs/05_machine.ipynb #31978d91
 @cache
@@ -208,9 +207,6 @@ def find_gpus(root: Path = Path("/")) -> list[Gpu]:
         raise _unusable(installed[0], errors[-1] if errors else probe.stderr[-200:])
     cards = json.loads(probe.stdout.splitlines()[-1])
     return [Gpu(name, min(total, free + CUDA_CONTEXT), major >= 8) for name, free, total, major in cards]
-
-# %% ../nbs/05_machine.ipynb #fc5a8b85
-__getattr__ = moved_names("fsdpqlora.machine")
 
 # %% ../nbs/05_machine.ipynb #3ae848bd
 def library_versions() -> dict[str, str]:

@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 
 from .folder import write_json
-from .moved import moved_names
 
 # %% ../nbs/07_ranks.ipynb #95fa8dcd
 def join_ranks(device: str, rendezvous: str = "env://") -> None:
@@ -111,6 +110,3 @@ class StatusFile(logging.Handler):
                 self.status |= {"gpu": torch.cuda.memory_reserved(), "gpu_peak": torch.cuda.max_memory_reserved()}
             self.written = time.monotonic()
             write_json(self.path, self.status | {"pid": os.getpid(), "time": time.time()}, durable=False)
-
-# %% ../nbs/07_ranks.ipynb #e4c9333a
-__getattr__ = moved_names(__name__)

@@ -19,7 +19,6 @@ from ..config import Config
 from .masks import Row
 from ..errors import Damaged, Refused
 from ..folder import file_digest, read_versioned
-from ..moved import moved_names
 
 # %% ../../nbs/data/09_corpus.ipynb #3256f596
 CORPUS_FORMAT = 1
@@ -145,6 +144,3 @@ def split_and_weigh(corpus: Corpus, config: Config) -> tuple[Corpus, Corpus | No
     shuffled = np.random.default_rng(config.seed).permutation
     chosen = [np.resize(shuffled(rows), math.ceil(part["weight"] * len(rows))) for part, rows in part_rows(rest)]
     return rest.select(np.sort(np.concatenate(chosen))) if chosen else rest, held_out
-
-
-__getattr__ = moved_names(__name__)

@@ -26,7 +26,6 @@ from .templates import ChatTemplate
 from .tokenizer import chat_options
 from .turns import Message
 from ..errors import Refused
-from ..moved import moved_names
 
 # %% ../../nbs/data/08_masks.ipynb #eaf213ca
 _MARK, _MENTION = "Zqmark", "Zqmention"
@@ -365,6 +364,3 @@ def tokenize(
         trained[:1] = False  # Nothing predicts the first token
         rows.append((np.array(ids, dtype=np.int32), trained))
     return rows
-
-
-__getattr__ = moved_names(__name__)

@@ -20,7 +20,6 @@ from ..config.settings import Settings
 from .tuned import Tuned
 from ..model.attention import choose_attention
 from ..model.families import find_blocks
-from ..moved import moved_names
 from ..parallel.assembly import mapped_model
 from ..parallel.blocks import follow_blocks
 from ..parallel.policy import Placement, stream_blocks
@@ -65,6 +64,3 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
     follow_blocks(list(blocks.values()), on_cpu=not room, with_experts=False)
     stream_blocks(list(blocks.values())[: max(0, len(blocks) - sum(room))], settings, first, with_experts=False)
     return model
-
-# %% ../../nbs/inference/01_generate.ipynb #054e5b8a
-__getattr__ = moved_names(__name__)

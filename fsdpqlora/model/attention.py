@@ -21,7 +21,6 @@ from transformers import AttentionInterface, PreTrainedModel
 from ..compat import set_attention
 from ..kernels.attention import flash_attention, has_flash, visible_keys
 from .families import caps_attention, length_scaled_rotaries
-from ..moved import moved_names
 from ..ranks import to_device
 from ..weights.linear import autocast_input
 
@@ -124,6 +123,3 @@ def choose_attention(model: PreTrainedModel, packed: bool, flash: bool = True) -
         set_attention(model, PACKED if flash else f"{PACKED}_plain")
     elif caps_attention(model):
         set_attention(model, "eager")  # PyTorch's fused attention cannot cap its scores
-
-# %% ../../nbs/model/04_attention.ipynb #2d63ac2a
-__getattr__ = moved_names(__name__)

@@ -35,7 +35,6 @@ from fsdpqlora.model.families import (
     find_blocks,
     inputs_first,
 )
-from ..moved import moved_names
 from ..weights.prequantized import saved_format
 from ..weights.shards import read_json
 from ..weights.store import Slot
@@ -134,6 +133,3 @@ def table_names(model: PreTrainedModel) -> list[str]:
 def is_tied(model: PreTrainedModel) -> bool:
     """Whether the head shares the embedding's weight."""
     return model.get_output_embeddings().weight is model.get_input_embeddings().weight
-
-# %% ../../nbs/model/01_skeleton.ipynb #5674bfd2
-__getattr__ = moved_names(__name__)

@@ -16,7 +16,6 @@ import torch
 from ..config.settings import Settings
 from ..errors import GIB
 from ..machine import CUDA_CONTEXT, DOWNLOAD_BUFFER_BYTES, HEAP_LIMIT
-from ..moved import moved_names
 from ..parallel.streaming import RING_BUFFER_BYTES, RING_BUFFERS
 from .trial import BlockUse
 from .workload import Workload
@@ -247,6 +246,3 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
         host["save"] = train | {"buffers": train["buffers"] + 2 * max(min(PART_BYTES, 12 * work.trained), largest)}
     mapped = offloaded_sum(size.frozen_bytes, settings) * min(1, ranks / settings.frozen_shards)
     return Forecast(device, host, disk, mapped)
-
-# %% ../../nbs/planning/03_forecast.ipynb #edaa3f8f
-__getattr__ = moved_names("fsdpqlora.planning.forecast")

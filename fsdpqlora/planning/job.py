@@ -22,7 +22,6 @@ from ..data.sources import with_objective
 from ..data.tokenizer import has_tokenizer, load_tokenizer, with_chat_choices
 from ..errors import GIB, Refused
 from ..model.adapters import AdapterConfig
-from ..moved import moved_names
 from .base import Base, open_base
 from .choice import Resources
 from .workload import Workload, largest_pass
@@ -155,6 +154,3 @@ def _continuing(config: Config, for_real: bool) -> Job:
     base = open_base(config, for_real=for_real, adapter=adapter, weights=weights)
     folder = weights.parents[1] if weights.is_dir() else weights.parent  # A checkpoint is a folder in a run's
     return replace(with_data(config, base, folder if has_tokenizer(folder) else None), initial_weights=weights)
-
-# %% ../../nbs/planning/10_job.ipynb #ed2d5a65
-__getattr__ = moved_names(__name__)

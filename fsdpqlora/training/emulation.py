@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..compat import TorchDispatchMode
 from ..kernels.matmul import is_native
-from ..moved import moved_names
 
 # %% ../../nbs/training/03_emulation.ipynb #ac314f16
 def _wide_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
@@ -41,6 +40,3 @@ class _WideMatmuls(TorchDispatchMode):
 def fastest_matmuls(device: str, dtype: torch.dtype) -> AbstractContextManager:
     """A context for forward and backward passes whose matmuls are in `dtype`."""
     return nullcontext() if is_native(device, dtype) else _WideMatmuls()
-
-# %% ../../nbs/training/03_emulation.ipynb #4ca9bd66
-__getattr__ = moved_names(__name__)

@@ -27,7 +27,6 @@ from ..data.corpus import Corpus
 from ..data.images import Vision, image_root
 from ..errors import RunFailed
 from ..model.adapters import set_dropout
-from ..moved import moved_names
 from fsdpqlora.ranks import (
     compute_dtype,
     from_all_ranks,
@@ -259,6 +258,3 @@ def train_loop(
         if sum_over_ranks([any(wishes)])[0]:
             break
     _finish(callbacks, state)
-
-# %% ../../nbs/training/04_loop.ipynb #db17a63f
-__getattr__ = moved_names(__name__)

@@ -18,7 +18,6 @@ from torch import profiler
 
 from ..compat import dump_allocations, record_allocations, stack_config
 from ..config import Config
-from ..moved import moved_names
 from ..ranks import from_rank_0, this_rank
 
 # %% ../../nbs/training/06_profiling.ipynb #ffe829b8
@@ -76,6 +75,3 @@ def profiling(config: Config, folder: Path, device: str) -> Iterator[Callable[..
         experimental_config=stack_config(config.with_stack),
     ) as profile:
         yield after_step
-
-# %% ../../nbs/training/06_profiling.ipynb #bfb46ec6
-__getattr__ = moved_names(__name__)

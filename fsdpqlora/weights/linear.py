@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from ..kernels.formats import GROUP, Parts, quantize
 from ..kernels.matmul import HEAP_TILE_BYTES, TILE, few_token_matmul, quantized_matmul, tiles, weight_rows
 from ..kernels.saving import saved_first
-from ..moved import moved_names
 
 # %% ../../nbs/weights/04_linear.ipynb #bd3062d4
 RowMaker = Callable[..., Tensor]  # (start, stop, like, *stored) -> those rows, with the type and device of `like`
@@ -117,6 +116,3 @@ class QuantizedLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self.format}"
-
-# %% ../../nbs/weights/04_linear.ipynb #1fd0311d
-__getattr__ = moved_names(__name__)
