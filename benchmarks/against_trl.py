@@ -21,6 +21,7 @@ from fsdpqlora.machine import usable_cores
 from fsdpqlora.testing import flags, scratch, use_scratch_home
 
 BATCH, LORA_RANK = 8, 16
+AS_PEER = {"lora_rank": LORA_RANK, "lora_alpha": 16, "lr": 2e-4, "lr_scheduler": "constant"}
 LEAN = {"gradient_checkpointing": False}
 TUNINGS = {  # name: (processes, rows in a micro-batch, options)
     "rows paired by length": (1, 2, LEAN),
@@ -33,7 +34,7 @@ TUNINGS = {  # name: (processes, rows in a micro-batch, options)
 def ours(model, dataset, metered=False, **options):
     """Each step's metrics, the peak held GiB, and the seconds from the command to the first step."""
     output, started = scratch(), time.time()
-    words = flags(dataset=dataset, output_dir=output, lora_rank=LORA_RANK, **options)
+    words = flags(dataset=dataset, output_dir=output, **AS_PEER, **options)
     held = peak_held_gib("train", model, *words, metered=metered)
     samples = map(json.loads, (output / "memory.jsonl").read_text().splitlines())
     began = next((sample["time"] for sample in samples if sample["phase"] == "train"), time.time())
@@ -115,7 +116,7 @@ def memory(shape="7b", layers=32):
     model = random_checkpoint(shape, int(layers))
     print_row("", "ranks", "held GiB", "seconds to the first step", "steps, s")
     for ranks in (1, 2)[: torch.cuda.device_count() or 2]:
-        options = {"context_length": 8, "world_size": ranks, "max_steps": 2}
+        options = {"context_length": 8, "batch_size": 1, "world_size": ranks, "max_steps": 2}
         plan = fsdpqlora.plan(model, "dummy", **options)
         found = {
             "fsdpqlora": ours(model, "dummy", metered=True, **options),

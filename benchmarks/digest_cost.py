@@ -30,7 +30,7 @@ if __name__ == "__main__":
     peak_held_gib(
         "train",
         store,
-        *flags(dataset="dummy", context_length=8, max_steps=1, lora_rank=8, output_dir=output),
+        *flags(dataset="dummy", context_length=8, batch_size=1, max_steps=1, lora_rank=8, output_dir=output),
         metered=False,
     )
     samples = map(json.loads, (output / "memory.jsonl").read_text().splitlines())

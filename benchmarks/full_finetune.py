@@ -16,7 +16,7 @@ OPTIONS = {"train_type": "full", "precision": "fp16_autocast", "world_size": 3, 
 if __name__ == "__main__":
     use_scratch_home()
     print_machine()
-    options = flags(context_length=48, lr=1e-5, **OPTIONS)  # Short, because a CPU only emulates fp16
+    options = flags(context_length=48, batch_size=1, lr=1e-5, **OPTIONS)  # Short, because a CPU only emulates fp16
     runtime = peak_held_gib("train", tiny_model(), *options, *flags(dataset="dummy", output_dir=scratch()))
     held = peak_held_gib("train", sys.argv[1], *options, *flags(dataset=sys.argv[2], output_dir=(output := scratch())))
     plan = json.loads((output / "run.json").read_text())["plan"]

@@ -181,7 +181,7 @@ def _forecast_row(shape, layers, vocabulary, **options):
 def forecasts():
     """Whole runs on a card cut down to 24 GiB: forecast, then measured, in GiB."""
     if not ON_GPU:
-        assert _forecast_row("135m", 1, 512, context_length=16)
+        assert _forecast_row("135m", 1, 512, context_length=16, batch_size=1)
         return
     within = [
         _forecast_row("1b", 22, 128000, context_length=1024, batch_size=4, lora_dropout=0.1, precision="fp16_autocast"),

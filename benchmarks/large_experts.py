@@ -80,7 +80,7 @@ def two_layers(name):
 def train(model, **options):
     """The forecast and the peak in GiB, and the last step's seconds."""
     options |= {"output_dir": (output := scratch()), "dataset": "dummy", "context_length": 256, "max_steps": 2}
-    peak = peak_held_gib("train", model, *flags(**options, world_size=2, device="cpu", lora_rank=16))
+    peak = peak_held_gib("train", model, *flags(**options, world_size=2, batch_size=1, device="cpu", lora_rank=16))
     last = json.loads((output / "metrics.jsonl").read_text().splitlines()[-1])
     return json.loads((output / "run.json").read_text())["plan"]["host_gib"], peak, last["seconds"]
 
@@ -92,7 +92,7 @@ if __name__ == "__main__":
     print_row("two layers of", "adapters", "forecast GiB", "held GiB", "step seconds")
     for name in MODELS:
         model = two_layers(name)
-        for label, options in (("Linears", {}), ("and experts", ON_EXPERTS)):
+        for label, options in (("Linears", {"lora_target_modules": "all"}), ("and experts", ON_EXPERTS)):
             forecast, peak, seconds = train(model, **options)
             print_row(name, label, forecast, peak, seconds)
             misses += peak > forecast
@@ -102,7 +102,7 @@ if __name__ == "__main__":
     for name, folder in [*((name, config_folder(name)) for name in MODELS), ("Llama-2-70B", llama_2_70b())]:
         started = time.monotonic()
         found = plan(
-            folder, "dummy", context_length=2048, batch_size=4, lora_rank=16, gpus="2x4090", host_gib=64
+            folder, "dummy", context_length=2048, batch_size=4, lora_target_modules="all", gpus="2x4090", host_gib=64
         ).to_dict()
         sizes = [found[key] for key in ("fits", "device_gib", "host_gib", "host_cached_gib", "disk_gib")]
         print_row(

@@ -10,7 +10,9 @@ if __name__ == "__main__":
     use_scratch_home()
     print_machine()
     store = deep_store("135m", 2, VOCABULARY)
-    options = flags(dataset="dummy", max_steps=1, world_size=1, lora_rank=8, use_gradient_checkpointing=True)
+    options = flags(
+        dataset="dummy", batch_size=1, max_steps=1, world_size=1, lora_rank=8, use_gradient_checkpointing=True
+    )
     held = [peak_held_gib("train", store, *options, *flags(context_length=n, output_dir=scratch())) for n in CONTEXTS]
     logits = 4 * VOCABULARY * (CONTEXTS[1] - CONTEXTS[0]) / 2**30
     print_row(

@@ -10,7 +10,8 @@ import sys
 
 from common import print_row
 
-from fsdpqlora.data.tokenizer import load_tokenizer, write_tokenizer
+from fsdpqlora.data.saving import write_tokenizer
+from fsdpqlora.data.tokenizer import load_tokenizer
 from fsdpqlora.testing import scratch
 from fsdpqlora.weights.shards import open_checkpoint
 

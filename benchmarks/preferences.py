@@ -1,6 +1,6 @@
 """DPO: whether it learns, its speed beside TRL's `DPOTrainer`, and its memory beside supervised training.
 
-python benchmarks/preferences.py learning GSM8K.jsonl
+python benchmarks/preferences.py learning GSM8K.jsonl [PAIRS HELD_OUT]
 python benchmarks/preferences.py speed GSM8K.jsonl [STEPS REPEATS]
 python benchmarks/preferences.py memory [SHAPE LAYERS]
 """
@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import torch
-from against_trl import BATCH, LEAN, LORA_RANK, run_peer
+from against_trl import AS_PEER, BATCH, LEAN, run_peer
 from common import deep_store, peak_held_gib, print_machine, print_row
 from transformers import AutoTokenizer
 
@@ -54,31 +54,32 @@ def log_prob(model, tokenizer, prompt, reply):
     return model(ids).logits[0, start - 1 : -1].log_softmax(-1).gather(1, ids[0, start:, None]).sum().item()
 
 
-def learning(file):
+def learning(file, count=96, held_out=40):
+    """DPO with no option, judged by stock transformers and PEFT."""
     chance = random.Random(0)
-    pairs = [with_wrong_result(row, chance) for row in read(file)[:340]]
+    pairs = [with_wrong_result(row, chance) for row in read(file)[: int(count) + int(held_out)]]
     with quietly():
-        run = fsdpqlora.train(MODEL, pairs[100:], output_dir=scratch(), batch_size=BATCH, lora_rank=LORA_RANK)
+        run = fsdpqlora.train(MODEL, pairs[: int(count)], output_dir=scratch())
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), plain_stack(MODEL, run.path)
 
-    def gaps():
-        sides = (
-            [log_prob(model, tokenizer, one["prompt"], one[side]) for side in ("chosen", "rejected")]
-            for one in pairs[:100]
-        )
-        return torch.tensor([chosen - rejected for chosen, rejected in sides])
+    def log_probs():
+        sides = [(one["prompt"], one[side]) for one in pairs[int(count) :] for side in ("chosen", "rejected")]
+        return torch.tensor([log_prob(model, tokenizer, *side) for side in sides]).view(-1, 2)
 
-    tuned = gaps()
+    after = log_probs()
     with model.disable_adapter():
-        margins = 0.1 * (tuned - gaps())
-    print_row("steps", "share of 100 held-out pairs whose chosen reply has the higher reward", "mean margin")
-    print_row(len(run.metrics), (margins > 0).float().mean().item(), margins.mean().item())
+        before = log_probs()
+    rewards = 0.1 * (after - before)
+    margins = rewards[:, 0] - rewards[:, 1]
+    print_row("steps", "held-out pairs won", "mean margin", "chosen replies' log-probability, before", "after")
+    figures = [(margins > 0).float(), margins, before[:, 0], after[:, 0]]
+    print_row(len(run.metrics), *(figure.mean().item() for figure in figures))
 
 
 def ours(pairs):
     """Pairs a second, from the start of the reference pass to the end of the last step."""
     output, batch = scratch(), BATCH // (torch.cuda.device_count() or 1)
-    words = flags(dataset=write_jsonl(pairs), output_dir=output, lora_rank=LORA_RANK, batch_size=batch)
+    words = flags(dataset=write_jsonl(pairs), output_dir=output, batch_size=batch, **AS_PEER)
     peak_held_gib("train", MODEL, *words, metered=False)
     samples = read(output / "memory.jsonl")
     began, ended = (next(one["time"] for one in samples if one["phase"] == name) for name in ("reference", "train"))
@@ -115,7 +116,9 @@ def memory(shape="7b", layers=32):
     store, one = deep_store(shape, int(layers)), pair("Which is it?", "a" * 32, "b" * 32)
     sides = [{"messages": one["prompt"] + one[side]} for side in ("chosen", "rejected")]
     held = [
-        peak_held_gib("train", store, *flags(dataset=write_jsonl(rows), output_dir=scratch(), batch_size=len(rows)))
+        peak_held_gib(
+            "train", store, *flags(dataset=write_jsonl(rows), output_dir=scratch(), batch_size=len(rows), lora_rank=64)
+        )
         for rows in (sides, [one])
     ]
     print_row("supervised, held GiB", "DPO", "DPO over supervised")

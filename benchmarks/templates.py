@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 
@@ -82,10 +83,11 @@ def stock_prompts(tokenizer, row):
 def outcome(tokenizer, row):
     """What became of a row: in capitals if it is wrong."""
     try:
-        corpus = build_corpus([row], Config("any", context_length=2**20), tokenizer, 2**20)
-    except Refused as refusal:
-        if "dropped: the chat template leaves out" in str(refusal):
-            return "dropped, and the audit says why"
+        config, _ = with_fitting_template(Config("any", [row]), tokenizer)
+        if config.chat_template or config.chat_template_kwargs:
+            tokenizer = with_chat_choices(deepcopy(tokenizer), config)
+        corpus = build_corpus([row], config, tokenizer, 2**20)
+    except Refused:
         return "refused" if stock_prompts(tokenizer, row) else "stock rejects it too"
     told, words = " ".join(corpus.audit["events"]), set(re.findall(r"(?:Aa|Oo)\d+x", str(row)))
     seen = " ".join(tokenizer.decode(ids) for ids, _ in corpus)

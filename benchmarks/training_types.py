@@ -17,7 +17,8 @@ from fsdpqlora.testing import scratch, stock_result, sums, unsupervised, use_scr
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SHARED = {"device": "cpu", "precision": "fp32", "world_size": 2, "batch_size": 2, "eval_fraction": 0.1, "eval_steps": 4}
-ADAPTER, NEW_BLOCKS = {"lora_rank": 8, "lr": 1e-3}, {"expansion_rate": 0.1, "lr": 1e-3}
+SHARED |= {"lr_scheduler": "constant"}
+ADAPTER, NEW_BLOCKS = {"lora_rank": 8, "lora_alpha": 16, "lr": 1e-3}, {"expansion_rate": 0.1, "lr": 1e-3}
 TYPES = dict.fromkeys(["qlora", "lora", "bnb_dora", "hqq_lora", "hqq_dora"], ADAPTER)
 TYPES |= {"full": {"lr": 5e-5}, "bnb_llama_pro": NEW_BLOCKS, "hqq_llama_pro": NEW_BLOCKS}
 

@@ -48,7 +48,8 @@ if __name__ == "__main__":
     store, output, manager = deep_store("135m", 3, 4000), scratch(), KernelManager()
     manager.kernel_spec.argv[0] = sys.executable
     manager.start_kernel()
-    options = f"output_dir='{output}', device='cpu', world_size=2, context_length=64, max_steps=10**6, compile=False"
+    options = f"output_dir='{output}', device='cpu', world_size=2, compile=False, "
+    options += "context_length=64, batch_size=1, max_steps=10**6"
     manager.client().execute(f"import fsdpqlora; fsdpqlora.train('{store}', 'dummy', {options})")
     wait_until(lambda: (output / "metrics.jsonl").exists())
     time.sleep(10)  # The first steps are slow, and would all be watched

@@ -61,7 +61,9 @@ if __name__ == "__main__":
         hub.break_after = 15 * 10**9
         for lora_rank in (8, 64):
             output, started, hub.sent, sizes[:] = scratch(), time.time(), 0, []
-            options = flags(context_length=CONTEXT, lora_rank=lora_rank, world_size=2, max_steps=2, output_dir=output)
+            options = flags(
+                context_length=CONTEXT, batch_size=1, lora_rank=lora_rank, world_size=2, max_steps=2, output_dir=output
+            )
             held = peak_held_gib("train", "org/70b", "--dataset", "dummy", *options)
             samples = map(json.loads, (output / "memory.jsonl").read_text().splitlines())
             waited = next(sample["time"] for sample in samples if sample["phase"] == "train") - started

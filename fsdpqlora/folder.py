@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['RUN_FORMAT', 'flush_to_disk', 'written_aside', 'write_json', 'file_digest', 'has_shape', 'write_record',
-           'read_versioned', 'Tail', 'append_record', 'rewrite_records', 'RunFolder', 'try_lock', 'best_step']
+           'read_versioned', 'Tail', 'append_record', 'rewrite_records', 'RunFolder', 'try_lock', 'result_step',
+           'best_step']
 
 # %% ../nbs/06_folder.ipynb #8c5e129c
 import errno
@@ -287,6 +288,13 @@ def try_lock(file: IO[Any], kind: int = fcntl.LOCK_EX) -> bool:
     return True
 
 # %% ../nbs/06_folder.ipynb #605eaf65
+def result_step(folder: RunFolder) -> int:
+    """The step whose weights are the result of a run that ended cleanly."""
+    metrics = list(Tail(folder.metrics).new_records())
+    last = max((line["step"] for line in metrics), default=0)
+    return (best_step(metrics) or last) if folder.read().get("result_is_best") else last
+
+
 def best_step(metrics: Iterable[dict[str, Any]]) -> int | None:
     """Of these lines of metrics; `None` before the first validation."""
     return min(((line["eval_loss"], line["step"]) for line in metrics if "eval_loss" in line), default=(0, None))[1]

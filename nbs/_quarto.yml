@@ -42,6 +42,7 @@ website:
           - docs/formats.md
           - docs/benchmarks.md
           - docs/tested.md
+      - CHANGELOG.md
       - CONTRIBUTING.md
       - section: Source
         contents:

@@ -37,12 +37,12 @@ def demo_rows() -> list[dict[str, str]]:
 def demo(output_dir: str | Path = "demo-output", device: str = "auto") -> dict[str, Any]:
     """Tune on the GPUs there are, or else on two CPU ranks, and answer a held-out question before and after."""
     ranks = len(find_resources(make_config(MODEL, device=device)).gpus) or 2
-    options = {"model_name": MODEL, "lora_rank": 16, "lora_alpha": 32, "lr": 1e-3, "max_steps": 16}
+    options = {"model_name": MODEL, "lora_rank": 16, "lora_alpha": 32, "max_steps": 16}
     folder = RunFolder(output_dir)
     if folder.record.exists() and not options.items() <= folder.read().get("config", {}).items():
         raise Refused(f"{folder.path} holds a run that is not a demo. Choose another --output_dir.")
     config = make_config(MODEL, demo_rows(), output_dir=output_dir, overwrite=True, device=device, **options)
-    run = train(config, world_size=ranks, batch_size=max(1, 4 // ranks))
+    run = train(config, world_size=ranks, examples_per_step=4)
     if run.state != "finished":
         raise KeyboardInterrupt
     replies = generate(run.path, HELD_OUT, compare=True, stream=False, max_new_tokens=40, device=device)

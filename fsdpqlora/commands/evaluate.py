@@ -41,7 +41,7 @@ from ..data.audit import audit_text
 from ..data.preferences import asks_of, wanted_kind
 from ..data.sources import with_absolute_paths, with_objective
 from ..errors import Refused, disk_errors_explained
-from ..folder import RunFolder, Tail, append_record, rewrite_records
+from ..folder import RunFolder, append_record, result_step, rewrite_records
 from ..inference.metrics import METRICS, Metric, difference, find_metric, interval, score_reply
 from ..inference.prompts import Question
 from ..inference.tuned import Tuned, both_sides
@@ -151,7 +151,7 @@ def _with_metric(
 def _step_of(folder: RunFolder, tuned: Tuned) -> int:
     if tuned.weights and tuned.weights.parent == folder.checkpoints:
         return int(tuned.weights.name.removeprefix("step-"))
-    return max((line["step"] for line in Tail(folder.metrics).new_records()), default=0)
+    return result_step(folder)
 
 
 @takes([*REPLY_OPTIONS, "batch_size", *EVALUATE_OPTIONS], from_run=True)

@@ -20,7 +20,7 @@ from ..config.options import MERGE_OPTIONS
 from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.masks import ChatFormat
-from ..data.tokenizer import write_tokenizer
+from ..data.saving import write_generation_config, write_tokenizer
 from ..errors import Refused, RunFailed, disk_errors_explained, gib, printable, user_path
 from ..exporting.adapter import plain_rank, write_adapter_weights, write_plain_adapter
 from fsdpqlora.exporting.gguf import (
@@ -31,18 +31,17 @@ from fsdpqlora.exporting.gguf import (
     find_converters,
     llama_server_command,
 )
-from ..exporting.templates import bake_options, modelfile
+from ..exporting.templates import modelfile
 from ..folder import write_json, written_aside
 from ..inference.tuned import Tuned
 from ..machine import disk_of
 from ..model.adapters import BASE_FILE, CONFIG_FILE
-from ..planning.job import chosen_tokenizer
 from ..ui.views import say
 
 # %% ../../nbs/commands/14_export.ipynb #37f860d0
 @dataclass
 class _Export:
-    tuned: Tuned  # With the tokenizer whose template needs no options
+    tuned: Tuned  # With its tokenizer in a folder that the converters may write to
     config: Config
     chat: ChatFormat
     folder: Path  # Where it is written, until it is whole
@@ -127,6 +126,7 @@ def _to_peft(job: _Export, original: Tuned) -> str:
     write_adapter_weights(original.weights, job.folder)
     write_json(job.folder / CONFIG_FILE, adapter | {"base_model_name_or_path": original.base.checkpoint.name})
     write_tokenizer(job.chat.tokenizer, original.base.checkpoint.folder, job.folder)
+    write_generation_config(job.chat.tokenizer, original.base.checkpoint.folder, job.folder)
     if (original.tokenizer_folder / BASE_FILE).exists():
         shutil.copy(original.tokenizer_folder / BASE_FILE, job.folder)
     return f"fsdpqlora chat {shlex.quote(str(job.final))}"
@@ -166,7 +166,8 @@ def export(
     tuned, config = open_result(source, options)
     rank = plain_rank(tuned, to) if parse_value("adapter", adapter, bool) and to != "peft" else None
     final = new_folder(target or f"{user_path(source).resolve().name}-{to}")
-    bake_options(tokenizer := chosen_tokenizer(replace(config, **tuned.shared), tuned.base, tuned.tokenizer_folder))
+    if (tokenizer := tuned.tokenizer()) is None:
+        raise Refused(f"{source} has no tokenizer. Copy the model's tokenizer files there.")
     with written_aside(final) as folder, tempfile.TemporaryDirectory() as described:
         folder.mkdir(parents=True)
         write_tokenizer(tokenizer, tuned.base.checkpoint.folder, Path(described))

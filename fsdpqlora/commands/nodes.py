@@ -145,7 +145,7 @@ _OWN_OPTIONS = [
 ]
 _NODE_0_READS = ["dataset", "eval_dataset", "map_row", "init_adapter", "llama_pro_path", "overwrite"]
 _NODE_0_READS += ["loss", "callbacks", "objective", "init_step"]
-_NODE_0_READS += ["context_length"]  # Which it may have resolved from `auto`
+_NODE_0_READS += ["chat_template", "chat_template_kwargs"]  # Which it may have fitted to the data
 
 
 def lead(job: Job, work: Workload, settings: Settings, folder: RunFolder) -> str:

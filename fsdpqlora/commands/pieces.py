@@ -27,14 +27,15 @@ from ..compat import attention_name, set_attention
 from ..config import Config, make_config
 from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS
 from ..config.settings import Settings
-from ..data.audit import audit_text
-from ..data.tokenizer import write_tokenizer
+from ..data.audit import audit_text, lost_text
+from ..data.tokenizer import has_tokenizer
 from ..errors import Refused, user_path
 from ..model import adapters
 from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
 from ..model.attention import choose_attention
 from ..parallel.assembly import assemble
-from ..planning.job import Job, prepare, with_data
+from ..planning.defaults import DUMMY_CONTEXT
+from ..planning.job import Job, new_job, prepare
 from ..planning.resources import find_resources
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, rank_count, this_rank
 from ..training.checkpoints import trained_tensors
@@ -53,7 +54,8 @@ _MODEL_OPTIONS += ["mlp_tile_tokens", "fast_paths", "lora_expert_rank", "init_st
 _DATA_OPTIONS = ["dataset_samples", "dataset_subset", "dataset_split", "map_row", "image_folder", "train_on"]
 _DATA_OPTIONS += ["prompt_column", "response_column", "prompt_template", "text_column", "train_on_prompt"]
 _DATA_OPTIONS += ["num_epochs", "max_steps"]
-_FIT_OPTIONS = [*_DATA_OPTIONS, "gradient_accumulation_steps", "eval_dataset", "eval_fraction", "eval_steps"]
+_FIT_OPTIONS = [*_DATA_OPTIONS, "examples_per_step", "gradient_accumulation_steps", "eval_dataset"]
+_FIT_OPTIONS += ["eval_fraction", "eval_steps"]
 _FIT_OPTIONS += ["lr", "lr_scheduler", "lr_warmup", "lr_floor", "wd", "optimizer"]
 _FIT_OPTIONS += ["grad_norm", "apply_gradient_clipping", "objective", *OBJECTIVE_OPTIONS, "loss"]
 
@@ -87,7 +89,7 @@ def _for_these_ranks(config: Config) -> Config:
         "node_rank": 0,
         "master_addr": "known" * (nodes > 1) or None,
     }
-    return make_config(config, "dummy", dataset_samples=config.batch_size * rank_count(), **place)
+    return make_config(config, "dummy", dataset_samples=(config.batch_size or 1) * rank_count(), **place)
 
 # %% ../../nbs/commands/16_pieces.ipynb #b806eb96
 def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
@@ -102,8 +104,10 @@ def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
     set_dropout(model, config.lora_dropout > 0)
     dtype = compute_dtype(settings.precision)
     model.forward = torch.autocast(settings.device, dtype, dtype != torch.float32, cache_enabled=False)(model.forward)
-    config = replace(job.config, dataset_samples=None, **{name: getattr(config, name) for name in CHAT_OPTIONS})
+    unsettled = [*CHAT_OPTIONS, "context_length", "examples_per_step", "lr"]  # The data will decide these
+    config = replace(job.config, dataset_samples=None, **{name: getattr(config, name) for name in unsettled})
     model.fsdpqlora = replace(job, config=config), settings
+    model.fsdpqlora_trained_on = model.fsdpqlora[0]
     return model
 
 # %% ../../nbs/commands/16_pieces.ipynb #c5a7a3d6
@@ -113,10 +117,18 @@ def _loaded(model: Any) -> tuple[Job, Settings]:
     return model.fsdpqlora
 
 
-def _with_data(model: Any, dataset: Any, options: dict[str, Any], allowed: list[str]) -> tuple[Job, Trainer]:
+def _with_data(model: Any, dataset: Any, options: dict[str, Any]) -> tuple[Job, Trainer]:
     job, settings = _loaded(model)
-    command_config("any", options, allowed)
-    job = with_data(make_config(job.config, dataset, **options), job.base, job.tokenizer_folder)
+    is_planned = job.config.context_length != "auto"
+    planned = {} if is_planned else {"context_length": min(DUMMY_CONTEXT, job.base.positions or DUMMY_CONTEXT)}
+    job = new_job(make_config(job.config, dataset, **options | planned), job.base, job.tokenizer_folder, rank_count())
+    if job.corpus.audit["lost_labels"] and not is_planned:
+        longest = max(map(int, job.corpus.audit["lengths"]))
+        raise Refused(
+            f"`load_model` made room for rows of {job.config.context_length} tokens, which would lose "
+            f"{lost_text(job.corpus)}. Give it --context_length {longest}."
+        )
+    model.fsdpqlora_trained_on = job
     if job.base.spec.pictures:
         raise Refused("`load_model` leaves this model's vision tower out, and the data has pictures. Use `train`.")
     say(audit_text(job.corpus)) if this_rank() == 0 else None
@@ -125,7 +137,10 @@ def _with_data(model: Any, dataset: Any, options: dict[str, Any], allowed: list[
 # %% ../../nbs/commands/16_pieces.ipynb #12955fb8
 def batches(model: PreTrainedModel, dataset: Any, **options: Any) -> Iterator[dict[str, Any]]:
     """For each step, this rank's examples, as keyword arguments for the model."""
-    job, trainer = _with_data(model, dataset, options | {"objective": "sft"}, [*_DATA_OPTIONS, "objective"])
+    # A rank's share of a step is one batch here, so it is what `load_model` made room for
+    fixed = {"objective": "sft", "batch_size": _loaded(model)[0].config.batch_size or 1}
+    command_config("any", options, _DATA_OPTIONS)
+    job, trainer = _with_data(model, dataset, options | fixed)
     schedule = job.schedule(rank_count())
     for rows in map(schedule.rows, range(1, schedule.steps + 1)):
         batch = trainer.batch(job.corpus, rows[this_rank() :: rank_count()])
@@ -148,9 +163,9 @@ def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
     adapter = (job.base.spec.adapter or {}) | {"base_model_name_or_path": job.base.checkpoint.name}
     if this_rank() == 0:
         path.mkdir(parents=True, exist_ok=True)
-        write_description(job, adapter, path)
-        if any(getattr(job.config, name) is not None for name in CHAT_OPTIONS):
-            write_tokenizer(job.tokenizer(), job.base.checkpoint.folder, path)
+        trained_on = model.fsdpqlora_trained_on
+        has_own = has_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder)
+        write_description(job, adapter, trained_on.as_trained(trained_on.tokenizer()) if has_own else None, path)
     adapters.save_adapter(trained_parameters(model), adapter, path)
     if this_rank() == 0:
         write_adapter_config(adapter, path)
@@ -167,7 +182,10 @@ def fit(
 ) -> list[dict[str, Any]]:
     """Train the model, and return each step's metrics."""
     options |= {"objective": "sft" if callable(objective) else objective}
-    (job, trainer), history, attention = _with_data(model, dataset, options, _FIT_OPTIONS), [], attention_name(model)
+    command_config("any", options, _FIT_OPTIONS)
+    job, trainer = _with_data(model, dataset, options)
+    history: list[dict[str, Any]] = []
+    attention = attention_name(model)
     state = new_state(trained_parameters(model), job.config.wd, job.config.optimizer)
     callbacks = [lambda _, metrics: history.append(metrics), *callbacks]
     choose_attention(model, job.base.size.packed, flash="attention" not in trainer.settings.plain_paths)

@@ -19,8 +19,10 @@ from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..config import Config, make_config
 from ..config.options import PER_START, RESUMABLE
 from ..data.corpus import MASK_RULES, damaged_file
+from ..data.folders import local_files
+from ..data.layouts import known_columns
 from ..data.preferences import asks_of
-from ..data.sources import is_path, local_files, parts_of
+from ..data.sources import is_path, parts_of
 from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail
 from ..inference.tuned import base_of_run
@@ -55,6 +57,8 @@ def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     saved = make_config(inherited.pop("model_name"), **inherited)
     if saved.eval_dataset is None and options.get("eval_dataset") is not None:
         raise Refused("This run began with no --eval_dataset. To add one, start a new run with --init_adapter.")
+    if options.get("lr") == "auto":
+        raise Refused(f"This run's rate is settled, at {saved.lr}. Give --lr a number, or leave it out.")
     _check_functions(record, options)
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
     for name in options.keys() - set(RESUMABLE):
@@ -109,7 +113,7 @@ def _check_data(config: Config, base: Base, record: dict[str, Any], options: dic
     named = (source for source in (config.dataset, config.eval_dataset) if source is not None)
     sources = [part.source for source in named for part in parts_of(source, config)]
     on_disk = all(
-        source == "dummy" if not is_path(source) else local_files(source)
+        source == "dummy" if not is_path(source) else local_files(source, known_columns(config))
         for source in sources
         if isinstance(source, str)
     )

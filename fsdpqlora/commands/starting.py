@@ -26,8 +26,8 @@ from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
 from ..data.corpus import KEPT_IMAGES, MASK_RULES
 from ..data.images import image_root
 from ..data.preferences import asks_of
+from ..data.saving import write_tokenizer
 from ..data.sources import with_absolute_paths
-from ..data.tokenizer import write_tokenizer
 from ..errors import Damaged, Refused, user_path
 from ..folder import RUN_FORMAT, RunFolder, write_record, written_aside
 from ..inference.samples import sample_prompts
@@ -48,8 +48,7 @@ from fsdpqlora.ownership import (
     written_list,
 )
 from ..planning.choice import leaner
-from ..planning.context import prepare_for
-from ..planning.job import Job
+from ..planning.job import Job, prepare
 from ..planning.plan import Plan
 from ..planning.resources import find_resources
 from ..supervision.supervisor import start_supervisor
@@ -106,12 +105,11 @@ def data_record(job: Job) -> dict[str, Any]:
     """What `run.json` keeps of the data, to tell later whether it has changed."""
     corpora = (corpus for corpus in (job.corpus, job.held_out) if corpus is not None)
     digests = [corpus.audit["digest"] for corpus in corpora]
-    mapped, plain_text = job.config.map_row is not None, not job.corpus.audit["conversations"]
     return {
         "rows": len(job.corpus),
         "digests": digests,
-        "mapped": mapped,
-        "plain_text": plain_text,
+        "mapped": job.config.map_row is not None,
+        "plain_text": job.is_plain_text,
         "day": str(job.day),
         "mask_rules": MASK_RULES,
         "shared": job.corpus.audit.get("shared", {}),
@@ -200,7 +198,7 @@ def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     )
     launch_spec = node_launch_spec(config, settings.device, settings.world_size)
     is_store = "store.json" in base.checkpoint.sizes  # Its name is then that of the model that it was made of
-    folder.update(self_check=asdict(plan.resources.check))
+    folder.update(self_check=asdict(plan.resources.check), result_is_best=config.keeps_best)
     folder.update(store_folder=str(base.checkpoint.folder.absolute()) if is_store else None)
     lean = leaner(plan.work, config, plan.resources, settings)
     folder.update(retry_settings=lean and asdict(lean))
@@ -241,7 +239,8 @@ def start_run(config: Config) -> RunFolder:
     """Plan a new run and start it in the background."""
     folder = RunFolder(config.output_dir)
     check_folder(folder, config.overwrite)
-    job = prepare_for(config, resources := find_resources(config))
+    resources = find_resources(config)
+    job = prepare(config, ranks=resources.ranks(config))
     sources = {"init_adapter": job.initial_weights, "model_name": job.base.checkpoint.folder / "config.json"}
     sources["llama_pro_path"] = Path(config.llama_pro_path, "weights").expanduser() if config.llama_pro_path else None
     for option, source in sources.items():

@@ -50,7 +50,7 @@ def open_source(source: str | Path, options: dict[str, Any]) -> Tuned:
     """`open_tuned`, with a word to the user if it is a run that has not finished."""
     tuned, folder = open_tuned(source, options), RunFolder(source)
     if folder.record.exists() and options.get("step") is None and (state := folder.read()["state"]) != "finished":
-        say(f"This run has not finished (its state is {state}), so this uses what it last saved.")
+        say(f"This run has not finished (its state is {state}), so this uses what it has saved.")
     return tuned
 
 

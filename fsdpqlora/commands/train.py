@@ -26,7 +26,6 @@ from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
 from ..errors import disk_errors_explained
 from ..folder import RunFolder
-from ..planning.context import prepare_for
 from ..planning.job import prepare
 from ..planning.plan import Plan, make_plan
 from ..planning.resources import find_resources
@@ -40,7 +39,7 @@ def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> 
     config = make_config(model_name, dataset, **options)
     release()
     resources = find_resources(config, for_real=False)
-    return make_plan(prepare_for(config, resources, for_real=False), resources)
+    return make_plan(prepare(config, for_real=False, ranks=resources.ranks(config)), resources)
 
 
 @takes(ALL_OPTIONS)
@@ -48,8 +47,7 @@ def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> 
 def preview(model_name: str | Config = "", dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
     """The audit of the data, and its first `rows` as the model will see them."""
     config = make_config(model_name, dataset, **options)
-    is_auto = config.context_length == "auto"  # Only then does the machine matter
-    job = prepare_for(config, find_resources(config, False), False) if is_auto else prepare(config, for_real=False)
+    job = prepare(config, for_real=False)
     if not has_tokenizer(
         job.tokenizer_folder or job.base.checkpoint.folder
     ):  # Dummy rows need none, and then have no text

@@ -8,7 +8,7 @@ __all__ = ['STEPS_TO_TRIM', 'write_description', 'training_task']
 # %% ../../nbs/commands/03_worker.ipynb #b7559653
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,8 @@ from .hooks import UserCallbacks
 from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
 from ..data.batching import Schedule
-from ..data.tokenizer import has_tokenizer, load_tokenizer, write_tokenizer
+from ..data.saving import write_generation_config, write_tokenizer
+from ..data.tokenizer import has_tokenizer, load_tokenizer
 from ..errors import Refused, RunFailed
 from ..exporting.sharing import model_card
 from ..exporting.whole import save_model
@@ -51,13 +52,16 @@ from fsdpqlora.training.checkpoints import (
     load_checkpoint,
     newest_checkpoint,
     save_checkpoint,
+    saved_steps,
     trained_tensors,
+    whole_checkpoint,
 )
 from ..training.examples import compute_reference, make_trainer, rows_reached
 from ..training.loop import Callback, Trainer, train_loop
 from ..training.losses import loss_of
 from ..training.profiling import profiling
 from ..training.state import TrainingState, new_state
+from ..weights.shards import read_json
 from ..weights.store import Store, damaged_files
 
 # %% ../../nbs/commands/03_worker.ipynb #85f01c61
@@ -66,28 +70,37 @@ def _notify(folder: RunFolder, text: str) -> None:
         folder.notify(text)
 
 
-def _adapter_with_tokens(job: Job, store: Store, folder: RunFolder) -> AdapterConfig:
-    spec, adapter = job.base.spec, dict(job.base.spec.adapter or {})
-    if (
-        not job.corpus.audit["special_tokens"]
-        or adapter.get("trainable_token_indices")
-        or not job.base.size.frozen_tables
-    ):
-        return adapter
-    special, tables = {int(i): text for i, text in job.corpus.audit["special_tokens"].items()}, job.base.tables
-    found = sorted(
-        {token for name in tables for token in untrained_tokens(store.read(f"{name}.weight")["values"], special)}
-    )
+def _tokens_to_train(job: Job, store: Store, special: list[int]) -> list[int]:
+    if job.config.train_special_tokens != "auto":
+        return special if job.config.train_special_tokens else []
+    tables = (store.read(f"{name}.weight")["values"] for name in job.base.tables)
+    return sorted({token for table in tables for token in untrained_tokens(table, special)})
+
+
+def _earlier_adapter(folder: RunFolder) -> AdapterConfig | None:
+    with suppress(Refused, OSError):  # If it is damaged, the rows are found again
+        return read_json(folder.path / CONFIG_FILE) if saved_steps(folder.checkpoints) else None
+    return None
+
+
+def _token_rows(job: Job, store: Store, folder: RunFolder) -> Any:
+    """PEFT's `trainable_token_indices` for this run."""
+    spec, tables = job.base.spec, job.base.tables
+    known = from_rank_0(_earlier_adapter(folder) if this_rank() == 0 else None)
+    inherited = (known or spec.adapter or {}).get("trainable_token_indices")
+    special = {int(token): text for token, text in job.corpus.audit["special_tokens"].items()}
+    if known or inherited or not special or any(spec.trains(f"{name}.weight") for name in tables):
+        return inherited
+    if not (found := _tokens_to_train(job, store, list(special))):
+        return None
     names = ", ".join(special[token] for token in found)
-    if found and job.config.train_special_tokens:
-        adapter["trainable_token_indices"] = found if len(tables) == 1 else dict.fromkeys(tables, found)
-        _notify(folder, f"Also training the embedding rows of {names}.")
-    elif found:
-        option = "train_special_tokens" if spec.adapter else "train_embeddings"
-        _notify(folder, f"The data uses {names}, whose embedding rows were never trained. Pass --{option} true.")
-    elif job.config.train_special_tokens:
-        _notify(folder, "Every special token in the data has trained rows already, so those stay frozen.")
-    return adapter
+    if not spec.adapter:
+        raise Refused(
+            f"The data uses {names}, whose embedding rows were never trained, and LLaMA-Pro cannot train single rows. "
+            "Pass --train_embeddings true, or --train_special_tokens false to leave them frozen."
+        )
+    _notify(folder, f"Also training the embedding rows of {names}.")
+    return found if len(tables) == 1 else dict.fromkeys(tables, found)
 
 # %% ../../nbs/commands/03_worker.ipynb #bfbf398d
 def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool) -> None:
@@ -116,15 +129,22 @@ def _check_expansion(initial: dict[str, Tensor], base: Base, store: Store) -> No
             )
 
 # %% ../../nbs/commands/03_worker.ipynb #4c5a8a0b
-def write_description(job: Job, adapter: AdapterConfig | None, folder: Path) -> None:
-    """All of a result but its weights. A run writes this first, so that a checkpoint can be used if it is killed."""
+def _result_tokenizer(job: Job) -> Any:
+    """The run's own copy has the user's choices in it, and a template's file may have gone since."""
     source = job.base.checkpoint.folder
+    folder = job.tokenizer_folder or source
+    return job.as_trained(load_tokenizer(folder, source)) if has_tokenizer(folder) else None
+
+
+def write_description(job: Job, adapter: AdapterConfig | None, tokenizer: Any, folder: Path) -> None:
+    """All of a result but its weights. A run writes this first, so that a checkpoint can be used if it is killed."""
     if adapter:
         write_json(folder / CONFIG_FILE, adapter)
         kept_as = {name: getattr(job.config, name) for name in FORMAT_OPTIONS}
         write_json(folder / BASE_FILE, {"format": 1, "store": job.base.store_path().name} | kept_as)
-    if has_tokenizer(own := job.tokenizer_folder or source):
-        write_tokenizer(load_tokenizer(own, source), source, folder)
+    if tokenizer is not None:
+        write_tokenizer(tokenizer, job.base.checkpoint.folder, folder)
+        write_generation_config(tokenizer, job.base.checkpoint.folder, folder)
 
 # %% ../../nbs/commands/03_worker.ipynb #79c8d559
 def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
@@ -152,7 +172,9 @@ def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
 def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, TrainingState, AdapterConfig | None]:
     config, store, spec = job.config, job.base.store(settings.device), job.base.spec
     heartbeat(phase="load")
-    adapter = _adapter_with_tokens(job, store, folder) | {"base_model_name_or_path": job.base.checkpoint.name}
+    adapter = (spec.adapter or {}) | {"base_model_name_or_path": job.base.checkpoint.name}
+    if token_rows := _token_rows(job, store, folder):
+        adapter["trainable_token_indices"] = token_rows
     spec = replace(spec, adapter=spec.adapter and adapter)
     initial = trained_tensors(job.initial_weights) if job.initial_weights else {}
     if initial and spec.order:
@@ -163,7 +185,7 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, Tra
         _notify(folder, f"{settings}\n{model}")
     if this_rank() == 0:
         with publishing(folder) as aside:
-            write_description(job, spec.adapter, aside)
+            write_description(job, spec.adapter, _result_tokenizer(job), aside)
     state = new_state(trained_parameters(model), config.wd, config.optimizer)
     return make_trainer(model, config, settings, job.base.vision), state, spec.adapter
 
@@ -176,10 +198,30 @@ def _write_result(
         with publishing(folder) if this_rank() == 0 else nullcontext(folder.path) as aside:
             save_adapter(state.parameters, adapter, aside)
     else:
-        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder, job.tokenizer_folder)
+        save_model(job.base, state.parameters, compute_dtype(settings.precision), folder, _result_tokenizer(job))
     if this_rank() == 0 and any(Tail(folder.metrics).new_records()):
         with publishing(folder) as aside:
-            (aside / "README.md").write_text(model_card(folder))
+            (aside / "README.md").write_text(model_card(folder, state.step))
+
+# %% ../../nbs/commands/03_worker.ipynb #3a140ded
+def _go_back_to(step: int, state: TrainingState, saves: Path, shared: bool, folder: RunFolder) -> None:
+    path = from_rank_0(whole_checkpoint(saves, step) if this_rank() == 0 else None)
+    if path:
+        load_checkpoint(state, saves / path.name, shared)
+    else:
+        _notify(folder, f"The checkpoint of the best step, {step}, is missing or damaged.")
+
+
+def _outcome(best: BestStep, result: int, last: int) -> str:
+    """What validation says of the result."""
+    sentences = [f"Stopped early, after {best.patience} validations with no new best."] if best.is_exhausted else []
+    if result != best.step:
+        sentences.append(f"The result is the last step. The best is {best.step}: use it with --step best.")
+    elif result != last:
+        sentences.append(f"The result is the best step, {best.step}. For the last, pass --step last.")
+    if not best.beats_start:
+        sentences.append("No step had a lower validation loss than the model had before training.")
+    return " ".join(sentences)
 
 # %% ../../nbs/commands/03_worker.ipynb #1826725f
 def _has_reference(job: Job, trainer: Trainer, schedule: Schedule, folder: RunFolder) -> bool:
@@ -232,19 +274,21 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         _after_save(hooks, latest, folder)
 
     checkpoints = Checkpoints(state, save, config.save_steps)
-    logged = [line for line in Tail(folder.metrics).new_records() if "eval_loss" in line] if config.keeps_best else []
+    logged = [line for line in Tail(folder.metrics).new_records() if line.keys() & {"eval_loss", "eval_loss_before"}]
     best = BestStep(from_rank_0(logged), config.early_stopping_patience, checkpoints.finish)
     with profiling(config, folder.path / "profiles", settings.device) as profile:
-        callbacks: list[Callback] = [profile, hooks, record, sampler(job, trainer, folder), *[best] * config.keeps_best]
+        callbacks: list[Callback] = [profile, hooks, record, sampler(job, trainer, schedule, folder), best]
         callbacks += [checkpoints, lambda *_: bool(folder.stop_reason() or hooks.failure)]
         if has_reference and not best.is_exhausted:
             train_loop(trainer, state, job.corpus, schedule, job.held_out, callbacks)
+    last = state.step
+    if config.keeps_best and best.step and best.step != last:
+        _go_back_to(best.step, state, saves, shared, folder)
     _write_result(job, settings, state, adapter, folder)
     hooks.raise_failure()
-    if best.step:
-        why = f"Stopped early, after {best.patience} validations with no new best. " * best.is_exhausted
-        _notify(folder, f"{why}The best step is {best.step}: use it with --step best.")
-    return "finished" if state.step >= schedule.steps or best.is_exhausted else "stopped"
+    if best.step and (outcome := _outcome(best, state.step, last)):
+        _notify(folder, outcome)
+    return "finished" if last >= schedule.steps or best.is_exhausted else "stopped"
 
 # %% ../../nbs/commands/03_worker.ipynb #bda72b10
 def training_task(job: Job, settings: Settings, folder: RunFolder, saves: Path | None = None) -> str:

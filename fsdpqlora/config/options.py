@@ -72,13 +72,13 @@ RESUMABLE += ["price_per_hour", "keep_checkpoints", *AT_VALIDATION, "loss", "cal
 
 # %% ../../nbs/config/02_options.ipynb #6732a9ae
 _GROUPS = {
-    "main options": """config model_name dataset output_dir context_length batch_size num_epochs max_steps lr lora_rank
-        eval_fraction train_type rows json""",
+    "main options": """config model_name dataset output_dir context_length examples_per_step num_epochs max_steps lr
+        lora_rank eval_fraction train_type rows json""",
     "data": f"{' '.join(ROW_OPTIONS + CHAT_OPTIONS)} train_on train_on_prompt",
     "validation and checkpoints": """eval_dataset eval_steps keep_best early_stopping_patience sample_prompts
         sample_tokens save_steps keep_checkpoints""",
-    "learning": """gradient_accumulation_steps lr_scheduler lr_warmup lr_floor optimizer wd apply_gradient_clipping
-        grad_norm seed""",
+    "learning": """batch_size gradient_accumulation_steps lr_scheduler lr_warmup lr_floor optimizer wd
+        apply_gradient_clipping grad_norm seed""",
     "preferences": f"objective {' '.join(OBJECTIVE_OPTIONS)}",
     "what is trained": """lora_alpha lora_dropout lora_target_modules lora_expert_rank use_rslora init_adapter init_step
         train_embeddings train_special_tokens weight_format n_bits expansion_rate llama_pro_path""",
@@ -97,8 +97,12 @@ def in_groups(options: list[str]) -> dict[str, list[str]]:
     return {title: names for title, names in groups.items() if names}
 
 # %% ../../nbs/config/02_options.ipynb #52fbc553
-def needless(config: Config, taken: set[str] | frozenset[str] = frozenset()) -> list[str]:
-    """A line for each option that was set and changes nothing. `taken` are those that its loss asks for."""
+def needless(
+    config: Config,
+    taken: set[str] | frozenset[str] = frozenset(),  # The options that its loss asks for
+    settable: list[str] = ALL_OPTIONS,  # A resumed run's others may be an earlier release's defaults
+) -> list[str]:
+    """A line for each option that was set and changes nothing."""
     kind, cycles = config.train_type, config.profile
     adapter_options = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora"]
     adapter_options += ["lora_expert_rank"]
@@ -125,7 +129,7 @@ def needless(config: Config, taken: set[str] | frozenset[str] = frozenset()) -> 
         f"--{name} has no effect: {reason}."
         for names, applies, reason in idle
         for name in names
-        if applies and getattr(config, name) != getattr(Config, name)
+        if applies and name in settable and getattr(config, name) != getattr(Config, name)
     ]
     if config.precision.startswith("bf16_"):
         lines.append(

@@ -20,7 +20,7 @@ from ..spelling import in_python
 # %% ../../nbs/config/05_signatures.ipynb #a153c1b2
 OTHER_HELP = {  # Of options that are not those of training
     "config": "A YAML file of options, which any others override",
-    "step": "Use a kept step of the run: its number, or `best`",
+    "step": "Use a kept step of the run: its number, `best` or `last`",
 }
 REPLY_BATCH_HELP = "Prompts that are answered together (default: as many as fit)"
 Function = TypeVar("Function", bound=Callable[..., Any])

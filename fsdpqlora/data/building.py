@@ -19,20 +19,21 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..config import Config
+from ..config import LONGEST_CONTEXT, Config
 from fsdpqlora.data.corpus import (
     CORPUS_FORMAT,
     FILES,
     MASK_RULES,
     Corpus,
     damaged_file,
-    length_keeping,
     split_and_weigh,
 )
 from .examples import Placed, Tally, dummy_examples, examples_of
+from .folders import file_notes
 from .images import Vision, image_root
+from .layouts import known_columns
 from .preferences import asks_of, wanted_kind
-from .sources import is_path, parts_of, read_examples
+from .sources import is_dummy, is_path, parts_of, read_examples
 from .tokenizer import chat_options
 from ..errors import Refused
 from ..folder import file_digest, write_record, written_aside
@@ -68,7 +69,7 @@ def _write(folder: Path, rows: Iterable[Placed], tally: Tally, config: Config, a
     if not tally.tokens and tally.lengths:
         raise Refused(
             f"In all {tally.lengths.total():,} rows the prompt alone fills the {config.context_length}-token context, "
-            f"so there is nothing to learn. Pass --context_length {length_keeping(tally.lengths, 0.99)}."
+            f"so there is nothing to learn. Pass --context_length {max(tally.lengths)}."
         )
     if not tally.tokens:
         why = "".join(f"\n  {event['count']:,} {name}" for name, event in tally.events.items())
@@ -78,6 +79,7 @@ def _write(folder: Path, rows: Iterable[Placed], tally: Tally, config: Config, a
     counts = {name: value for name, value in vars(tally).items() if name != "seen_ids"}
     counts |= {"largest_id": max(tally.seen_ids), "special_tokens": special}
     extras = {"format": CORPUS_FORMAT, "digest": content.hexdigest(), "context_length": config.context_length}
+    extras["mask_rules"] = MASK_RULES
     extras["files"] = {name: file_digest(folder / name) for name in names}
     write_record(folder / "audit.json", counts | lists | extras)
 
@@ -94,12 +96,14 @@ def build_corpus(
     day: date | None = None,  # For a template that prints the date; today if not given
 ) -> Corpus:
     """The corpus of `source`, from the cache if it is there. `dummy` needs no tokenizer."""
+    if config.context_length == "auto":  # With no model to set a limit, every row stays whole
+        config = replace(config, context_length=LONGEST_CONTEXT)
     key = xxhash.xxh3_128(
         repr((CORPUS_FORMAT, MASK_RULES, config.context_length, config.train_on_prompt, config.train_on)).encode()
     )
     tally, day, kind = Tally(), day or date.today(), wanted_kind(config)
     key.update(repr((kind, "row" in asks_of(config.loss))).encode())
-    if isinstance(source, str) and source == "dummy":
+    if is_dummy(source):
         if (config.dataset_samples or 512) * int(config.context_length) > DUMMY_TOKENS:
             raise Refused(
                 f"`dummy` makes up at most {DUMMY_TOKENS:,} tokens. Lower --dataset_samples or --context_length."
@@ -122,6 +126,9 @@ def build_corpus(
                 key.update(
                     repr(vision.expansions([image_root(config) / name for name in item.example.images])[1]).encode()
                 )
+        for part in parts:
+            tally.notes += file_notes(part.source, known_columns(part.config)) if is_path(part.source) else []
+        key.update(repr(tally.notes).encode())
         rows, added = examples_of(source, config, tokenizer, tally, vision, day), tokenizer.added_tokens_decoder
         added.pop(vision and vision.token, None)  # A picture takes its place, so its row is never read
     path = home() / "tokens" / key.hexdigest()
@@ -149,11 +156,11 @@ def build_corpora(
     config: Config, tokenizer: Any, vocabulary: int, vision: Vision | None = None, day: date | None = None
 ) -> tuple[Corpus, Corpus | None]:
     """The rows to train on, and those to validate on if any."""
-    names = [name for name in (config.dataset, config.eval_dataset) if isinstance(name, str) and not is_path(name)]
-    if names[1:] and names[0] == names[1] != "dummy" and not (config.dataset_subset or config.dataset_split):
-        raise Refused(
-            f"--eval_dataset {shlex.quote(str(names[0]))} would be the training rows again. Use --eval_fraction."
-        )
+    name = config.eval_dataset
+    if isinstance(name, str) and isinstance(config.dataset, str) and name == config.dataset != "dummy":
+        has_splits = Path(name).expanduser().is_dir() or not is_path(name)
+        if has_splits and not (config.dataset_subset or config.dataset_split):
+            raise Refused(f"--eval_dataset {shlex.quote(name)} would be the training rows again. Use --eval_fraction.")
     corpus = build_corpus(config.dataset, config, tokenizer, vocabulary, vision, day)
     if config.eval_dataset is None:
         return split_and_weigh(corpus, config)

@@ -18,9 +18,11 @@ import numpy as np
 
 from ..config import Config
 from .corpus import SPLIT
+from .escaping import encode, escaped, unescaped
+from .formatted import as_formatted
 from .images import Vision, image_root
 from .layouts import Example
-from .masks import ChatFormat, Masked, Row, is_reply, tokenize
+from .masks import ChatFormat, Masked, Rendering, Row, is_clean_seam, is_reply, tokenize
 from .preferences import fitted_pair, wanted_kind
 from .processors import expanded
 from .repairs import SPOILING
@@ -36,6 +38,8 @@ class Tally:
     conversations: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    lost_labels: int = 0  # Tokens that would be trained, but for the context
+    has_chat_text: bool = False  # Its texts or tokens are conversations that a template has written
     images: int = 0
     lengths: Counter = field(default_factory=Counter)  # Of whole rows, before any cut
     events: dict[str, dict] = field(default_factory=dict)
@@ -44,6 +48,7 @@ class Tally:
     seen_ids: set[int] = field(default_factory=set)
     shared: dict[str, Any] = field(default_factory=dict)  # The system prompt and options that every conversation has
     unknown_tags: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # On the files
     pairs: Counter = field(default_factory=Counter)  # Their count, each side's labels, and how often chosen has more
     labels: Counter = field(default_factory=Counter)  # How many are `true` and `false`
     parts: list[dict] = field(default_factory=list)  # For each data set: its name, weight, rows read and places
@@ -62,8 +67,8 @@ class Tally:
             part["read"], part["places"][source.place] = part["read"] + 1, None
         self.unused_columns |= dict.fromkeys(source.unused)
         if messages := source.example.messages:
-            own = {"system_prompt": messages[0]["content"] if messages[0]["role"] == "system" else None}
-            own |= {"chat_template_kwargs": source.example.options}
+            system = unescaped(messages[0]["content"]) if messages[0]["role"] == "system" else None
+            own: dict[str, Any] = {"system_prompt": system, "chat_template_kwargs": source.example.options}
             known = self.shared if self.conversations else own
             self.shared = {key: value for key, value in known.items() if value and value == own[key]}
             self.conversations += 1
@@ -87,9 +92,11 @@ def _fitted(row: Row, source: Sourced, context: int, tally: Tally) -> Iterator[R
             labels = trained[start : start + context] & (np.arange(len(window)) > 0)
             yield from [(window, labels)] if labels.any() else []
     elif trained[:context].any():
+        tally.lost_labels += int(trained[context:].sum())
         tally.note("truncated: the end is past the context", source)
         yield ids[:context], trained[:context]
     else:
+        tally.lost_labels += int(trained.sum())
         tally.note("dropped: the prompt alone fills the context", source)
 
 # %% ../../nbs/data/14_examples.ipynb #ba0163fb
@@ -100,18 +107,36 @@ def _every_token(examples: list[Masked]) -> list[Masked]:
     return [replace(one, spans=[(start, len(one.text))]) for one, start in zip(examples, starts, strict=True)]
 
 
-def _conversation(source: Sourced, chat: ChatFormat, config: Config) -> tuple[list[Masked], set[str]]:
+_FORMATTED = "note: the prompt is formatted already, and is used as it is"
+
+
+def _rendered(example: Example, chat: ChatFormat, config: Config) -> Rendering:
+    if formatted := as_formatted(example, chat):
+        start = len(formatted[0])
+        text = "".join(formatted) + chat.reply_ending.missing
+        seam = None if is_clean_seam(chat, text, start) else start
+        examples = [Masked(text, [(start, len(text))], seam)] if formatted[1].strip() else []
+        return Rendering(examples, notes={_FORMATTED})
+    if not example.images:  # Otherwise it was escaped before its images became tokens
+        example = escaped(example, chat)
+    found = chat.rendering(example, config.train_on == "last", longest=32 * int(config.context_length))
+    if lost := sorted(found.lost & {*SPOILING, "the system prompt", "the list of tools"}):
+        fix = "Repair or remove that row, or choose another --chat_template."
+        raise Refused(f"the chat template leaves out {' and '.join(lost)}. {fix}")
+    return found
+
+# %% ../../nbs/data/14_examples.ipynb #12bf7f28
+def _conversation(source: Sourced, chat: ChatFormat, config: Config, tally: Tally) -> tuple[list[Masked], set[str]]:
     """A conversation's examples, and what the audit must say of it."""
     messages = source.example.messages
     prompts = [turn["content"] for turn in messages if turn["role"] == "user"]
     if prompts and not "".join(prompts).strip() and any(map(is_reply, messages)):
         return [], {"dropped: the prompt is empty"}
     try:
-        found = chat.rendering(source.example, config.train_on == "last", longest=32 * int(config.context_length))
+        found = _rendered(source.example, chat, config)
     except Refused as error:
         raise Refused(f"In {source.place} {source.number}, {error}") from None
-    if spoilt := sorted(found.lost & SPOILING):
-        return [], {f"dropped: the chat template leaves out {' and '.join(spoilt)}; choose another --chat_template"}
+    tally.lost_labels += sum(len(encode(chat.tokenizer, reply)[0]) for reply in found.skipped)
     notes = found.notes | {f"lost: the chat template leaves out {kind}" for kind in found.lost}
     notes |= {SPLIT} if found.examples[1:] else set() if found.examples else {_NOTHING}
     if config.system_prompt and messages[0]["role"] == "system" and messages[0]["content"] != config.system_prompt:
@@ -123,7 +148,7 @@ def _masked(source: Sourced, chat: ChatFormat, config: Config, tally: Tally) -> 
     tally.add(source)
     if not source.example.messages:
         return [Masked(source.example.text, None if source.example.text.strip() else [])]
-    examples, notes = _conversation(source, chat, config)
+    examples, notes = _conversation(source, chat, config, tally)
     for note in sorted(notes):
         tally.note(note, source)
     return examples
@@ -157,6 +182,7 @@ def _with_pictures(
     """A row's examples, each with how many image tokens its pictures have."""
     if not (vision and item.example.images):
         return [(one, []) for one in _masked(item, chat, config, tally)]
+    item.example = escaped(item.example, chat)
     item.example.messages = vision.marked(item.example.messages, chat.probe)
     examples = _masked(item, chat, config, tally)
     try:
@@ -188,6 +214,9 @@ def _tokenized(
             if item.example.tokens:
                 ids, trained = np.array(item.example.tokens[0], np.int32), np.array(item.example.tokens[1], bool)
                 row = ids, (trained | config.train_on_prompt) & (np.arange(len(ids)) > 0)
+            if not (tally.tokens or item.example.messages):  # The first row stands for all
+                header = chat.reply_header.strip()
+                tally.has_chat_text = bool(header) and header in tokenizer.decode(row[0][row[0] < len(tokenizer)])
             context, images = int(config.context_length), list[str]()
             if vision:
                 row = vision.widen(*row, placeholder)
@@ -200,21 +229,26 @@ def _side(item: Sourced, example: Example, chat: ChatFormat, config: Config, tal
     if not example.messages:
         found, notes = [Masked(example.text, None)] if example.text.strip() else [], set[str]()
     else:
-        found, notes = _conversation(replace(item, example=example), chat, config)
-    notes = {_SEVERAL if note == SPLIT else note for note in notes} or ({_NOTHING} if not found else set())
-    for note in sorted(notes):
+        found, notes = _conversation(replace(item, example=example), chat, config, tally)
+    if SPLIT in notes:
+        raise Refused(
+            f"In {item.place} {item.number}, a side has several replies, and the chat template rewrites earlier ones, "
+            "so they have no single score. Pass --train_on last."
+        )
+    for note in sorted(notes or ([] if found else [_NOTHING])):
         tally.note(note, item)
-    return found[0] if len(found) == 1 else None
-
-
-_SEVERAL = "dropped: a side has several replies, and the chat template rewrites earlier ones; try --train_on last"
+    return found[0] if found else None
 
 
 def _sides_of(source: Any, config: Config, tokenizer: Any, tally: Tally, day: date) -> Iterator[tuple[Sourced, list]]:
     """Each row, and the tokens of each of its sides. `None` is a side that has nothing to learn."""
     chat = ChatFormat(tokenizer, day)
     tally.unknown_tags = chat.unknown_tags
+    has_prompts: dict[int, bool] = {}  # For each data set of a mix, by its first row
     for item in read_examples(source, config):
+        if has_prompts.setdefault(item.part, bool(item.example.messages)) != bool(item.example.messages):
+            fix = "Give every pair its prompt."
+            raise Refused(f"Of {item.place} {item.number} and the first row, only one has a prompt. {fix}")
         tally.add(item)
         masked = [_side(item, side, chat, config, tally) for side in (item.example, item.example.rejected) if side]
         yield item, [one and tokenize(tokenizer, [one.text], [one.spans], [one.seam])[0] for one in masked]
@@ -223,7 +257,9 @@ def _sides_of(source: Any, config: Config, tokenizer: Any, tally: Tally, day: da
 def _pairs(found: Iterator[tuple[Sourced, list]], context: int, tally: Tally) -> Iterator[Placed]:
     for item, sides in (pair for pair in found if all(pair[1])):
         tally.lengths[max(len(ids) for ids, _ in sides)] += 1
+        whole, _ = fitted_pair(sides, 2**62, is_text=not item.example.messages)
         sides, note = fitted_pair(sides, context, is_text=not item.example.messages)
+        tally.lost_labels += sum(int(on.sum()) for _, on in whole) - sum(int(on.sum()) for _, on in sides)
         if note:
             tally.note(note, item)
         if sides:

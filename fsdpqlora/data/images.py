@@ -34,13 +34,22 @@ def image_root(config: Config) -> Path:
     return next(folder for folder in (data, *data.parents) if folder.is_dir())
 
 
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """As transformers and vLLM do, this lays a transparent image on white. Without its alpha it may be all black."""
+    upright = ImageOps.exif_transpose(image)
+    if not upright.has_transparency_data:
+        return upright.convert("RGB")
+    white = Image.new("RGBA", upright.size, "white")
+    return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
+
+
 def image_path(image: Any, root: Path) -> str:
     """The checked path of a picture. One that is in memory is written under `FSDPQLORA_HOME` first."""
     if isinstance(image, dict):  # As `datasets` and the OpenAI format have it
         image = image.get("bytes") or image.get("path") or image.get("url")
     try:
         if isinstance(image, Image.Image):
-            ImageOps.exif_transpose(image).convert("RGB").save(buffer := io.BytesIO(), "png")
+            _upright_rgb(image).save(buffer := io.BytesIO(), "png")
             image = buffer.getvalue()
         if isinstance(image, str) and image.startswith("data:"):
             image = base64.b64decode(image.partition(",")[2])
@@ -67,7 +76,7 @@ def open_pictures(paths: Sequence[Path]) -> list[Image.Image]:
     for path in paths:
         try:
             with Image.open(path) as file:
-                pictures.append(ImageOps.exif_transpose(file).convert("RGB"))
+                pictures.append(_upright_rgb(file))
         except OSError as error:
             raise RunFailed(
                 f"{path} cannot be read ({error}). Repair it or set --image_folder, and resume.", "data"

@@ -19,7 +19,6 @@ import numpy as np
 from ..config import Config
 from fsdpqlora.data.layouts import (
     CHOSEN,
-    LABELS,
     PROMPTS,
     REJECTED,
     RESPONSES,
@@ -33,6 +32,7 @@ from fsdpqlora.data.layouts import (
 )
 from .masks import Row
 from .turns import TurnReader, as_text, decoded
+from .verdicts import LABELS, verdict_of
 from ..errors import Refused
 
 # %% ../../nbs/data/13_preferences.ipynb #a556defd
@@ -40,15 +40,24 @@ def _column(cells: dict[str, Any], names: tuple[str, ...]) -> str | None:
     return next((name for name in names if cells.get(name) is not None), None)
 
 
+def _pair_columns(cells: dict[str, Any]) -> tuple[str, str] | None:
+    chosen = _column(cells, CHOSEN) or _column(cells, (*RESPONSES, *TURNS))
+    rejected = _column(cells, REJECTED)
+    if not (chosen and rejected) or isinstance(cells[rejected], bool):
+        return None
+    return (chosen, rejected) if chosen in CHOSEN or as_text(cells[rejected]) else None
+
+
 def row_kind(row: Any, config: Config) -> str:
     """`pairs`, `labels`, or `plain` for a row that is simply to be learnt."""
     cells = row_cells(row, False)
     if config.response_column or config.text_column:
         return "plain"
-    if _column(cells, CHOSEN) and _column(cells, REJECTED):
+    if _pair_columns(cells):
         return "pairs"
-    has_verdict = as_text(cells.get(_column(cells, LABELS) or "")).strip().lower() in ("true", "false")
-    return "labels" if has_verdict and "text" not in cells else "plain"
+    has_verdict = verdict_of(cells.get(_column(cells, LABELS) or ""), is_expected=False) is not None
+    has_reply = config.prompt_column or _column(cells, (*RESPONSES, *TURNS))
+    return "labels" if has_verdict and has_reply and "text" not in cells else "plain"
 
 # %% ../../nbs/data/13_preferences.ipynb #bd6e5940
 def _transcript(text: Any) -> list[dict[str, str]] | None:
@@ -63,15 +72,32 @@ def _side_as_row(side: Any, others: dict[str, Any], config: Config) -> dict[str,
     has_text_prompt = prompt and isinstance(unpacked_turns(others[prompt]), str)
     joined = others[prompt or ""] + side if has_text_prompt and isinstance(side, str) else None
     side = _transcript(side) or _transcript(joined) or side
+    if isinstance(side, list) and not holds_turns(side):  # The parts of a reply, as a turn may have them
+        side = {"role": "assistant", "content": side}
     turns = (side if isinstance(side, list) else [side]) if holds_turns(side) else []
     rest = {name: value for name, value in others.items() if name not in TURNS}
     if turns and TurnReader(None)(turns[0])[0]["role"] in ("system", "user") and (has_text_prompt or not prompt):
         return {name: value for name, value in rest.items() if name != prompt} | {"messages": turns}
     if earlier and not prompt:  # ShareGPT's pairs
         return rest | {"prompt": decoded(others[earlier], "the conversation"), "response": side}
-    return rest | {"response" if prompt or config.prompt_column or config.prompt_template or turns else "text": side}
+    has_prompt = config.prompt_column or config.prompt_template or not rest.keys().isdisjoint(PROMPTS)  # Even if null
+    return rest | {"response" if has_prompt or turns else "text": side}
 
 # %% ../../nbs/data/13_preferences.ipynb #1f2cf32f
+def _without_echo(sides: list[Example]) -> list[Example]:
+    if len(sides[0].messages) < 2:
+        return sides
+    prompt = sides[0].messages[-2]["content"].strip()
+    replies = [side.messages[-1]["content"].lstrip() for side in sides if side.messages]
+    is_greeting = len(prompt.split()) < 3 and len(prompt) < 16 and not prompt.endswith(("?", ":"))
+    if is_greeting or not all(reply.startswith(prompt) and reply != prompt for reply in replies):
+        return sides
+    return [
+        replace(side, messages=[*side.messages[:-1], side.messages[-1] | {"content": reply[len(prompt) :].lstrip()}])
+        for side, reply in zip(sides, replies, strict=True)
+    ]
+
+# %% ../../nbs/data/13_preferences.ipynb #41bf8624
 def _as_context(example: Example, count: int) -> Example:
     turns = [turn | {"train": False} if number < count else turn for number, turn in enumerate(example.messages)]
     return replace(example, messages=turns)
@@ -80,15 +106,17 @@ def _as_context(example: Example, count: int) -> Example:
 def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False) -> tuple[Example, list[str]]:
     """As `to_example`. The example is the chosen side, and has the `rejected` one."""
     cells = row_cells(row, from_arrow)
-    if not ((chosen := _column(cells, CHOSEN)) and (rejected := _column(cells, REJECTED))):
+    if not (columns := _pair_columns(cells)):
         raise Refused(f"a pair needs both chosen and rejected. The columns are: {', '.join(cells)}.")
     if cells.get("image") or cells.get("images"):
         raise Refused("a pair has a picture, and preferences are learnt on text alone. Remove such rows.")
-    others = {name: value for name, value in cells.items() if name not in (chosen, rejected)}
+    others = {name: value for name, value in cells.items() if name not in columns}
     kept = {name: value for name, value in others.items() if name in known_columns(config) - {*RESPONSES, "text"}}
-    (first, unused), (second, _) = (
-        to_example(_side_as_row(cells[name], kept, config), config) for name in (chosen, rejected)
-    )
+    first, unused = to_example(_side_as_row(cells[columns[0]], kept, config), config)
+    if columns[0] in TURNS:  # The rejected reply stands in for the conversation's last turn
+        kept[columns[0]] = decoded(cells[columns[0]], "the conversation")[:-1]
+    second, _ = to_example(_side_as_row(cells[columns[1]], kept, config), config)
+    first, second = _without_echo([first, second])
     same = takewhile(lambda turns: turns[0] == turns[1], zip(first.messages[:-1], second.messages[:-1], strict=False))
     shared = len(list(same))
     first, second = _as_context(first, shared), _as_context(second, shared)
@@ -99,9 +127,6 @@ def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: boo
     ]
 
 # %% ../../nbs/data/13_preferences.ipynb #26a5c4c8
-_VERDICTS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
-
-
 def to_labelled(
     row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False
 ) -> tuple[Example, list[str]]:
@@ -111,7 +136,7 @@ def to_labelled(
         pair, unused = to_pair(cells, config)
         rejected = replace(pair.rejected or pair, columns={"label": False})
         return replace(pair, columns={"label": True}, rejected=rejected), unused
-    if (verdict := _VERDICTS.get(as_text(cells.pop(_column(cells, LABELS) or "", "")).strip().lower())) is None:
+    if (verdict := verdict_of(cells.pop(_column(cells, LABELS) or "", ""))) is None:
         raise Refused("KTO needs a column label that is true or false, and this row has none. Repair or remove it.")
     example, unused = to_example(cells, config)
     if not example.messages or cells.get("image") or cells.get("images"):

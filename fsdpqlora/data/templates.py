@@ -190,6 +190,8 @@ class ChatTemplate(Renderer):
         self.writes_parallel_calls = (
             self.probe([_USER, _CALLING | {"tool_calls": [_CALL] * 2}], _TOOLS).count(_VALUE) > 1
         )
+        self.writes_calls = _VALUE in tools[1]
+        self.writes_tool_list = "Finds" in self.probe([_USER], _TOOLS, add_generation_prompt=True)
         self.needs_ids = self.writes_ids and tools[0].replace(_ID, "") == self._without_ids()
 
         known = {tokenizer.eos_token, *chat_options(tokenizer).get("stops", [])}
@@ -208,6 +210,9 @@ class ChatTemplate(Renderer):
         known.add(self.reply_ending.stop)
         self.call_ending = ending(*tools, _VALUE, _RESULT) if _VALUE in tools[1] else self.reply_ending
         self.stops = tuple(sorted(known | {self.call_ending.stop}))
+        self.opening = plain[0].partition(_ASK)[0]
+        self.reply_header = commonprefix([text.partition(_ASK)[2].partition(_SAY)[0] for text in (*plain, prompt)])
+        self.turn_tokens = {*self.stops, *self.token.findall("".join([*plain, prompt]))}
 
     def _without_ids(self) -> str:
         call = {key: value for key, value in _CALL.items() if key != "id"}

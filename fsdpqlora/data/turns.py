@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IMAGE', 'Message', 'ROLES', 'SPEAKER_KEYS', 'TEXT_KEYS', 'as_text', 'as_plain', 'column_key', 'decoded',
-           'without_nulls', 'is_turn', 'TurnReader']
+           'without_nulls', 'flat_text', 'is_turn', 'TurnReader']
 
 # %% ../../nbs/data/01_turns.ipynb #07430953
 import ast
@@ -78,14 +78,18 @@ def _take(fields: dict[str, Any], *names: str) -> Any:
     return found
 
 # %% ../../nbs/data/01_turns.ipynb #b40f56cb
+_CALL_LABELS = {"name", "id", "tooluseid", "type", "index"}
+
+
 def _tool_call(call: Any) -> dict[str, Any]:
     outer = _fields(decoded(call, "a tool call"))
     function = _fields(outer.get("function") or outer)
     written = _take(function, "arguments", "args", "parameters", "params", "input")
-    if written is None and (others := {key for key in function if function[key]} - {"name", "id", "type", "index"}):
+    if written is None and (others := {key for key in function if function[key]} - _CALL_LABELS):
         raise Refused(f"a tool call has no arguments, but has {min(others)}. Put them under `arguments`.")
     arguments = decoded(written, "a tool call's arguments") or {}
-    found = {"id": outer["id"]} if outer.get("id") else {}
+    identity = _take(outer, "id", "tooluseid")
+    found = {"id": identity} if identity else {}
     if isinstance(written, str) and written.startswith("{") and written != as_text(arguments):
         found["text"] = written
     return found | {"type": "function", "function": {"name": str(function["name"]), "arguments": arguments}}
@@ -97,11 +101,12 @@ def _tool_calls(value: Any) -> list[dict[str, Any]]:
 
 # %% ../../nbs/data/01_turns.ipynb #dbb3d5ed
 IMAGE = "<image>"
+_AS_TEXT = "If it is JSON that is to be learnt, store it as text."
 _PART_KINDS = {
     **dict.fromkeys(["text", "input_text", "output_text", "refusal"], "text"),
-    **dict.fromkeys(["thinking", "reasoning", "reasoning_text", "thought"], "reasoning"),
-    **dict.fromkeys(["tool_call", "tool_use", "function_call", "functioncall"], "call"),
-    **dict.fromkeys(["tool_result", "functionresponse"], "result"),
+    **dict.fromkeys(["thinking", "reasoning", "reasoning_text", "thought", "reasoningcontent"], "reasoning"),
+    **dict.fromkeys(["tool_call", "tool_use", "function_call", "functioncall", "tooluse"], "call"),
+    **dict.fromkeys(["tool_result", "functionresponse", "toolresult"], "result"),
     **dict.fromkeys(["image", "image_url"], "image"),
 }
 
@@ -111,7 +116,7 @@ def _part_kind(part: dict[str, Any]) -> str:
         return str(part["type"])
     named = [key for key, value in part.items() if value and key not in ("text", "thought", "thoughtsignature")]
     named = [] if part.get("text") else named
-    return named[0] if named else "thought" if part.get("thought") else "text"  # Gemini's parts have no type
+    return named[0] if named else "thought" if part.get("thought") else "text"  # Gemini's and Bedrock's have no type
 
 # %% ../../nbs/data/01_turns.ipynb #5ebb2c55
 def _is_text_part(part: Any) -> bool:
@@ -121,7 +126,7 @@ def _is_text_part(part: Any) -> bool:
     return has_text and (part.get("type") in ("text", "summary_text", "reasoning_text") or part.keys() == {"text"})
 
 
-def _flat_text(value: Any) -> str:
+def flat_text(value: Any) -> str:
     """The text of a value that may itself be a list of text parts."""
     if isinstance(value, list) and value and all(map(_is_text_part, value)):
         return "".join(as_text(_take(_fields(part), "text", "value")) for part in value)
@@ -129,9 +134,12 @@ def _flat_text(value: Any) -> str:
 
 
 def _tool_result(part: dict[str, Any]) -> dict[str, Any]:
-    result = _fields(part.get("functionresponse") or part)
+    result = _fields(part.get("functionresponse") or part.get("toolresult") or part)
     links = {"name": result.get("name"), "tool_call_id": _take(result, "tooluseid", "toolcallid", "id")}
-    content = _flat_text(_take(result, "content", "response", "value"))
+    content = _take(result, "content", "response", "value")
+    if isinstance(content, list) and len(content) == 1 and "json" in content[0]:  # Bedrock's
+        content = content[0]["json"] if isinstance(content[0], dict) else content
+    content = flat_text(content)
     return {"role": "tool", "content": content} | {key: value for key, value in links.items() if value}
 
 # %% ../../nbs/data/01_turns.ipynb #6fcccbe4
@@ -140,12 +148,14 @@ def _sorted_parts(parts: list, images: list | None) -> dict[str, list]:
     found: dict[str, list] = defaultdict(list)
     for part in (_fields({"text": part} if isinstance(part, str) else part) for part in parts):
         kind = _PART_KINDS.get(_part_kind(part))
+        if isinstance(part.get("reasoningcontent"), dict):  # Bedrock's
+            part = part["reasoningcontent"]["reasoningText"]
         if kind in ("text", "reasoning"):
             found[kind].append(
-                _flat_text(_take(part, "text", "value", "content", "thinking", "reasoning", "summary", "refusal"))
+                flat_text(_take(part, "text", "value", "content", "thinking", "reasoning", "summary", "refusal"))
             )
         elif kind == "call":
-            found[kind] += _tool_calls(_take(part, "functioncall", "toolcall", "value") or part)
+            found[kind] += _tool_calls(_take(part, "functioncall", "toolcall", "tooluse", "value") or part)
         elif kind == "result":
             found[kind].append(_tool_result(part))
             found["unused"] += ["is_error"] * bool(part.get("iserror"))
@@ -153,7 +163,7 @@ def _sorted_parts(parts: list, images: list | None) -> dict[str, list]:
             images += [image for image in [_take(part, "image", "imageurl", "path", "url", "value")] if image]
             found["text"].append(IMAGE + "\n")
         else:
-            raise Refused(f"a turn holds {_part_kind(part)}, which this model cannot take. Remove it.")
+            raise Refused(f"a turn holds {_part_kind(part)}, which this model cannot take. Remove it. {_AS_TEXT}")
     return found
 
 # %% ../../nbs/data/01_turns.ipynb #8e5d998f
@@ -187,21 +197,26 @@ def is_turn(value: Any) -> bool:
     return has_role and not fields.keys().isdisjoint(TEXT_KEYS + _CALL_KEYS)
 
 # %% ../../nbs/data/01_turns.ipynb #4b907e55
+def _is_parts(content: list, role: str) -> bool:
+    if role == "tool":  # A tool's result may be any JSON, with a "type" of its own
+        is_typed = all(isinstance(part, dict) and part.get("type") for part in content)
+        return is_typed and any(part["type"] in ("tool_result", "image") for part in content)
+    if len(content) > 1 and all(isinstance(part, str) for part in content):
+        raise Refused(f"a text is a list of {len(content)} strings. Join them, or give each a role. {_AS_TEXT}")
+    return all(isinstance(part, dict | str) for part in content)
+
+
 def _content(fields: dict[str, Any], speaker: str, images: list | None) -> dict[str, list]:
     """Take a turn's content, as `_sorted_parts` gives it."""
     has_parts, content = bool(fields.get("parts")), _take(fields, *TEXT_KEYS)
     if speaker == "function_call":
         return defaultdict(list, call=_tool_calls(content))
+    if isinstance(content, dict) and "parts" in content:  # As ChatGPT exports it
+        return _sorted_parts(content["parts"], images)
     content = [content] if _is_text_part(content) and "type" in content else content
-    # A tool's result may be any JSON, with a "type" of its own
-    is_typed = isinstance(content, list) and all(isinstance(part, dict) and part.get("type") for part in content)
-    if (
-        has_parts
-        or is_typed
-        and (ROLES[speaker] != "tool" or any(p["type"] in ("tool_result", "image") for p in content))
-    ):
+    if has_parts or isinstance(content, list) and _is_parts(content, ROLES[speaker]):
         return _sorted_parts(content, images)
-    return defaultdict(list, text=[_flat_text(content)])
+    return defaultdict(list, text=[flat_text(content)])
 
 # %% ../../nbs/data/01_turns.ipynb #85a1f18c
 @dataclass
@@ -225,7 +240,7 @@ class TurnReader:
         message: Message = {"role": ROLES[speaker], "content": "".join(parts["text"])}
         more = {"name": _take(fields, "name"), "tool_call_id": _take(fields, "toolcallid")}
         if message["role"] == "assistant":
-            more["reasoning_content"] = _flat_text(_take(fields, *_REASONING_KEYS)) + "".join(parts["reasoning"])
+            more["reasoning_content"] = flat_text(_take(fields, *_REASONING_KEYS)) + "".join(parts["reasoning"])
             more["tool_calls"] = _tool_calls(_take(fields, *_CALL_KEYS)) + parts["call"]
             message |= {} if is_trained else {"train": False}
         elif parts["call"] or parts["reasoning"]:

@@ -19,8 +19,7 @@ from torch import Tensor
 from transformers.core_model_loading import Transpose
 
 from ..compat import float32_modules
-from ..data.masks import ChatFormat
-from ..data.tokenizer import has_tokenizer, load_tokenizer, write_tokenizer
+from ..data.saving import write_generation_config, write_tokenizer
 from ..errors import Refused
 from ..folder import write_json, written_aside
 from ..inference.tuned import Tuned
@@ -245,20 +244,13 @@ def _model_config(merger: Merger, dtype: str) -> dict[str, Any]:
     return config
 
 # %% ../../nbs/exporting/00_merge.ipynb #15e2edb1
-def write_model(merger: Merger, tokenizer_folder: Path, folder: Path, dtype: str) -> None:
+def write_model(merger: Merger, tokenizer: Any, folder: Path, dtype: str) -> None:
     """Fill a new folder with the tuned model."""
-    source, stops = merger.base.checkpoint.folder, set()
+    source = merger.base.checkpoint.folder
     folder.mkdir(parents=True, exist_ok=True)
-    if has_tokenizer(tokenizer_folder):
-        write_tokenizer(tokenizer := load_tokenizer(tokenizer_folder, source), source, folder)
-        stops = ChatFormat(tokenizer).stop_ids
-    generation = read_json(source / "generation_config.json") if (source / "generation_config.json").exists() else {}
-    known = generation.get("eos_token_id") or []
-    generation |= {
-        "eos_token_id": sorted(stops.union(known if isinstance(known, list) else [known])) or None,
-        "_from_model_config": False,
-    }
-    write_json(folder / "generation_config.json", generation)
+    if tokenizer is not None:
+        write_tokenizer(tokenizer, source, folder)
+    write_generation_config(tokenizer, source, folder)
     config = _model_config(merger, dtype)
     _write_weights(merger, folder, getattr(torch, dtype), _spare_tensors(merger, config))
     write_json(folder / "config.json", config)
@@ -269,4 +261,4 @@ def write_merged(tuned: Tuned, target: Path, into: str = "dequantized", dtype: s
     merger = Merger(tuned.base, tuned.values(), into)
     heartbeat(phase="merge")
     with written_aside(target) as folder:
-        write_model(merger, tuned.tokenizer_folder, folder, dtype)
+        write_model(merger, tuned.tokenizer(), folder, dtype)

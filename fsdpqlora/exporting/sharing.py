@@ -18,7 +18,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from ..config import Config
 from ..errors import Refused
 from .adapter import write_adapter_weights
-from ..folder import RunFolder, Tail
+from ..folder import RunFolder, Tail, best_step
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..ownership import has_result, result_files, written_list
 from ..training.results import newest_adapter
@@ -32,9 +32,10 @@ def _public(name: str) -> str:
     return Path(name).name if Path(name).is_absolute() else name
 
 
-def model_card(folder: RunFolder) -> str:
-    """The `README.md` of a run that has taken a step."""
-    record, steps = folder.read(), list(Tail(folder.metrics).new_records())
+def model_card(folder: RunFolder, step: int) -> str:
+    """The `README.md` for the weights that a run had after `step`."""
+    record = folder.read()
+    steps = [line for line in Tail(folder.metrics).new_records() if line["step"] <= step]
     config, on_hub = record["config"], record["model"]["revision"]
     is_adapter = Config(**config).has_adapter
     listed = config["dataset"] if isinstance(config["dataset"], list) else [config["dataset"]]
@@ -51,6 +52,8 @@ def model_card(folder: RunFolder) -> str:
     facts["Training loss, first and last step"] = f"{steps[0]['loss']:.3f}, {steps[-1]['loss']:.3f}"
     if validated := [line[key] for line in steps for key in ("eval_loss_before", "eval_loss") if key in line]:
         facts["Validation loss, before and after"] = f"{validated[0]:.3f}, {validated[-1]:.3f}"
+    if record.get("result_is_best") and step == best_step(Tail(folder.metrics).new_records()):
+        facts["Result"] = f"step {step}, which had the lowest validation loss"
     base = f"base_model: {json.dumps(config['model_name'])}\n" if on_hub else ""
     rows = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in facts.items())
     library, title, use = "transformers", "Fine-tuned model", "Load this folder with transformers."

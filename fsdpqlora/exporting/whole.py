@@ -6,7 +6,6 @@
 __all__ = ['save_model']
 
 # %% ../../nbs/exporting/01_whole.ipynb #4728e38d
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def save_model(
     parameters: dict[str, Tensor],
     dtype: torch.dtype,
     folder: RunFolder,
-    tokenizer_folder: Path | None = None,
+    tokenizer: Any = None,
 ) -> None:
     """Make the run folder a transformers folder. Every rank must call this."""
 
@@ -41,4 +40,4 @@ def save_model(
     for path in sorted(old, key=is_weights):  # The checkpoint has it all, and the disk may not hold two
         path.unlink()
     with publishing(folder, heartbeat) as aside:
-        write_model(merger, tokenizer_folder or base.checkpoint.folder, aside, str(dtype).removeprefix("torch."))
+        write_model(merger, tokenizer, aside, str(dtype).removeprefix("torch."))

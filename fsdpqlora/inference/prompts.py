@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..config import Config
+from ..data.escaping import encode, escaped
+from ..data.formatted import as_formatted
 from ..data.images import Vision, image_path, image_root
 from ..data.layouts import Example, to_example
 from ..data.masks import ChatFormat, Masked, is_reply
@@ -27,12 +29,13 @@ from .engine import Prompt
 # %% ../../nbs/inference/03_prompts.ipynb #47d77dfa
 def conversation_prompt(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
     """The prompt that asks for the next reply. The pictures' paths start at `root`."""
+    example = escaped(example, chat)
     if not (vision and example.images):
         return Prompt(chat.prompt_ids(example.messages, example.tools, example.options))
     paths = [root / image_path(one, root) for one in example.images]
     text = chat.prompt_text(vision.marked(example.messages, chat.probe), example.tools, example.options)
     text = expanded(Masked(text, []), *vision.expansions(paths)[:2]).text
-    ids = np.array(chat.tokenizer(text, add_special_tokens=False).input_ids)
+    ids = np.array(encode(chat.tokenizer, text)[0])
     return Prompt(vision.widen(ids, ids < 0, vision.placeholder(chat.tokenizer))[0].tolist(), list(map(str, paths)))
 
 # %% ../../nbs/inference/03_prompts.ipynb #8df64853
@@ -124,6 +127,8 @@ def _asked(example: Example, chat: ChatFormat, vision: Vision | None, root: Path
         return Prompt(ids), chat.tokenizer.decode(ids), reference
     if not example.messages:
         return Prompt(chat.tokenizer(example.text).input_ids), example.text, None
+    if formatted := as_formatted(example, chat):
+        return Prompt(encode(chat.tokenizer, formatted[0])[0]), formatted[0], formatted[1] or None
     example, reference = _held_back(example, chat)
     if not "".join(turn["content"] for turn in example.messages).strip():
         return Prompt([]), "", reference

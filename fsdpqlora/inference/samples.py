@@ -12,6 +12,7 @@ from typing import Any
 
 from ..compat import attention_name, set_attention
 from ..config.settings import Sampling
+from ..data.batching import Schedule
 from ..data.masks import ChatFormat
 from ..data.tokenizer import load_tokenizer
 from ..folder import RunFolder, append_record
@@ -21,16 +22,15 @@ from ..model.adapters import set_dropout
 from ..model.families import caps_attention
 from ..planning.job import Job
 from ..ranks import from_rank_0, heartbeat, rank_count, this_rank
-from ..training.loop import Callback, Trainer
+from ..training.loop import Callback, Trainer, is_eval_step
 from ..training.loss import is_packed
 from ..training.state import TrainingState
 
 # %% ../../nbs/inference/05_samples.ipynb #12724fd9
 def sample_prompts(job: Job, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int]]:
     """The prompts for some texts or conversations, and the ids that end a reply."""
-    shared = job.corpus.audit.get("shared", {})
-    chat = ChatFormat(replace(job, config=replace(job.config, **shared)).tokenizer(), job.day)
-    prompts = [typed_prompt(one, chat, not job.corpus.audit["conversations"]) for one in typed]
+    chat = ChatFormat(job.as_trained(job.tokenizer()), job.day)
+    prompts = [typed_prompt(one, chat, job.is_plain_text) for one in typed]
     check_positions(prompts, new_tokens, job.base.positions)
     return prompts, chat.stop_ids
 
@@ -65,12 +65,12 @@ def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[
         set_attention(model, attention)
 
 # %% ../../nbs/inference/05_samples.ipynb #2dcd9aa7
-def sampler(job: Job, trainer: Trainer, folder: RunFolder) -> Callback:
-    """A callback that answers `sample_prompts` at each validation."""
+def sampler(job: Job, trainer: Trainer, schedule: Schedule, folder: RunFolder) -> Callback:
+    """A callback that answers `sample_prompts` every `eval_steps` steps, and at the end."""
     typed, sampling = list(job.config.sample_prompts or ()), Sampling(job.config.sample_tokens)
 
     def sample(state: TrainingState, metrics: dict[str, Any]) -> None:
-        if typed and "eval_loss" in metrics:
+        if typed and is_eval_step(state.step, schedule.steps, job.config):
             request = from_rank_0(sample_request(job, typed, sampling) if this_rank() == 0 else None)
             replies = answer_while_training(job, trainer, request)
             for prompt, reply in zip(typed, replies, strict=True) if this_rank() == 0 else ():

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from ..config import Config
 from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
-from ..data.tokenizer import has_tokenizer
+from ..data.tokenizer import as_trained, has_tokenizer, is_for_plain_text, load_tokenizer
 from ..errors import Refused
 from ..folder import RunFolder, file_digest, read_versioned
 from ..model.adapters import BASE_FILE, CONFIG_FILE, Values, file_name, open_adapter, saved_values
@@ -54,6 +54,13 @@ class Tuned:
             return saved_values(trained_tensors(self.weights) if self.weights else {})
         result = ModelWeights(open_checkpoint(self.weights), self.base.skeleton)
         return lambda name, like: result.read(name.removeprefix(file_name("")))
+
+    def tokenizer(self) -> Any:
+        """The tokenizer that prompts as training did, if there is one."""
+        if not has_tokenizer(self.tokenizer_folder):
+            return None
+        loaded = load_tokenizer(self.tokenizer_folder, self.base.checkpoint.folder)
+        return as_trained(loaded, self.shared, self.continues_text)
 
     def identity(self) -> str:
         """A text that differs if the weights do."""
@@ -154,7 +161,7 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
         if model_name:
             raise
         base = open_base(Config(str(source), **kept_as), trains=False)
-        return Tuned(base, None, base.checkpoint.folder, {})
+        return Tuned(base, None, base.checkpoint.folder, {}, is_for_plain_text(base.checkpoint.folder))
     adapter, weights = open_adapter(source)
     saved = {}
     if not kept_as and (files.folder / BASE_FILE).exists():
@@ -167,4 +174,5 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
         store=saved.get("store"),
         weights=weights,
     )
-    return Tuned(base, weights, files.folder if has_tokenizer(files.folder) else base.checkpoint.folder, {})
+    folder = files.folder if has_tokenizer(files.folder) else base.checkpoint.folder
+    return Tuned(base, weights, folder, {}, is_for_plain_text(folder))

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FAMILIES', 'Family', 'family_of', 'sees_images', 'trains_projector', 'in_tower', 'starts_at_zero', 'find_blocks',
-           'is_plain_linear', 'block_linears', 'expert_weights', 'has_usual_experts', 'block_experts', 'scales_input',
-           'inputs_first', 'can_pack', 'caps_attention', 'can_pad_left', 'dense_mlp', 'has_attention', 'rms_norms',
-           'layer_configs', 'head_width', 'length_scaled_rotaries']
+           'is_plain_linear', 'block_linears', 'expert_weights', 'has_usual_experts', 'active_experts', 'block_experts',
+           'scales_input', 'inputs_first', 'can_pack', 'caps_attention', 'can_pad_left', 'dense_mlp', 'has_attention',
+           'rms_norms', 'layer_configs', 'head_width', 'length_scaled_rotaries']
 
 # %% ../../nbs/model/00_families.ipynb #e9162f3b
 import inspect
@@ -147,6 +147,14 @@ def has_usual_experts(module: nn.Module) -> bool:
     if not is_known or list(expert_weights(module)) not in (["gate_up_proj", "down_proj"], ["up_proj", "down_proj"]):
         return False
     return math.prod(module.down_proj.shape[1:]) % GROUP == 0
+
+
+def active_experts(config: Any) -> int:
+    """How many of a mixture's experts each token goes through."""
+    text = config.get_text_config()
+    counts = [getattr(text, name, None) for name in ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")]
+    count = next(filter(None, counts), 1)
+    return max(count) if isinstance(count, list) else count
 
 
 def block_experts(model: nn.Module) -> dict[str, nn.Module]:

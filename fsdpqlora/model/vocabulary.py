@@ -16,14 +16,21 @@ from ..weights.linear import FrozenMatmul, autocast_input
 from ..weights.store import row_pieces
 
 # %% ../../nbs/model/03_vocabulary.ipynb #6ef45a4a
+_SAME_DIRECTION = 0.995
+
+
 def untrained_tokens(table: Tensor, candidates: Iterable[int]) -> list[int]:
-    """Those of `candidates` whose row is about zero, or the same as another's."""
-    norms = torch.cat([piece.float().norm(dim=1) for piece in row_pieces(table)])
-
-    def has_twin(token: int) -> bool:
-        return int((table[norms == norms[token]] == table[token]).all(dim=1).sum()) > 1
-
-    return [token for token in candidates if norms[token] < 0.01 * norms.median() or has_twin(token)]
+    """Those of `candidates` whose row is about zero, or points as another does."""
+    tokens = list(candidates)
+    directions = nn.functional.normalize(table[tokens].float(), dim=1)
+    alike = torch.zeros(len(tokens))
+    norms = []
+    for piece in row_pieces(table):
+        norms.append(piece.float().norm(dim=1))
+        alike += (nn.functional.normalize(piece.float(), dim=1) @ directions.T > _SAME_DIRECTION).sum(dim=0)
+    is_zero = table[tokens].float().norm(dim=1) < 0.01 * torch.cat(norms).median()
+    has_twin = alike > 1  # Each row is like itself
+    return [token for token, is_untrained in zip(tokens, is_zero | has_twin, strict=True) if is_untrained]
 
 # %% ../../nbs/model/03_vocabulary.ipynb #a26cfab7
 class TokenRows(nn.Module):

@@ -18,6 +18,7 @@ from ..errors import GIB, Refused
 from ..machine import Limit
 from .cards import described_gpus
 from .choice import Resources, choose, fits, time_of
+from .defaults import LEAST_STEPS
 from .forecast import forecast
 from .job import Job
 
@@ -50,8 +51,20 @@ def fits_at_all(job: Job, resources: Resources) -> bool:
         return False
 
 
+def _shorter_contexts(job: Job) -> list[Changes]:
+    corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus is not None]
+    prompt = max(np.median([corpus[row][1].argmax() for row in range(min(200, len(corpus)))]) for corpus in corpora)
+    longest = max(corpus.longest_sides.max() for corpus in corpora)
+    return [{"context_length": 2**power} for power in range(23, 4, -1) if prompt + 2 <= 2**power < longest]
+
+
 def _halvings(name: str, value: int, least: int) -> list[Changes]:
     return [{}] + [{name: value >> times} for times in range(1, 6) if value >> times >= least]
+
+
+def _lower_ranks(job: Job) -> list[Changes]:
+    is_fixed = job.config.init_adapter or not job.base.spec.adapter
+    return [{}] if is_fixed else _halvings("lora_rank", job.config.lora_rank, 4)
 
 # %% ../../nbs/planning/11_advice.ipynb #f565a0b7
 def _option_changes(job: Job, resources: Resources) -> Iterator[Changes]:
@@ -64,11 +77,10 @@ def _option_changes(job: Job, resources: Resources) -> Iterator[Changes]:
     yield released
     if job.rows_per_step:  # A resumed run keeps its adapter and data
         return
-    corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus is not None]
-    prompt = max(np.median([corpus[row][1].argmax() for row in range(min(200, len(corpus)))]) for corpus in corpora)
+    yield from (released | context for context in _shorter_contexts(job))
     axes = [
-        [{}] if config.init_adapter or not job.base.spec.adapter else _halvings("lora_rank", config.lora_rank, 4),
-        _halvings("context_length", int(config.context_length), max(32, int(prompt) + 2)),
+        _lower_ranks(job),
+        [{}, *_shorter_contexts(job)],
         [{}] if resources.gpus or config.num_nodes else _halvings("world_size", config.world_size, 1),
     ]
     for steps in sorted(product(*(range(len(axis)) for axis in axes)), key=sum)[1:]:
@@ -128,13 +140,23 @@ def _tokens_a_second(job: Job, resources: Resources) -> float:
     return fits(work, settings, resources) * work.step_tokens / sum(time_of(work, settings, resources).values())
 
 
+def _larger_steps(job: Job, ranks: int) -> list[Changes]:
+    """Those that leave an epoch at least half of the steps that the default does."""
+    examples = job.schedule(ranks).rows_per_step
+    name, value = ("batch_size", job.config.batch_size) if job.config.batch_size else ("examples_per_step", examples)
+    factors = [factor for factor in (2, 4, 8, 16, 32) if factor * examples * LEAST_STEPS // 2 <= len(job.corpus)]
+    return [{name: factor * value} for factor in factors]
+
+
 def faster_options(job: Job, resources: Resources, rate: float, waits: bool) -> tuple[Changes, float] | None:
-    """The first nearby options that give at least 1.25 times `rate`, and their tokens a second."""
-    config = job.config
-    nearby: list[Changes] = [{name: "auto"} for name in _AUTOMATIC if getattr(config, name) != "auto"]
-    if waits and not job.rows_per_step:  # A resumed run keeps its batches
-        nearby += [{"batch_size": config.batch_size * factor} for factor in (2, 4)]
-    for changes in nearby:
-        if (found := _tokens_a_second(_changed(job, changes), resources)) >= 1.25 * rate:
-            return changes, found
-    return None
+    """The best nearby options and their tokens a second, if that is at least 1.25 times `rate`."""
+    fixed = {name: "auto" for name in _AUTOMATIC if getattr(job.config, name) != "auto"}
+    nearby: list[Changes] = [{name: value} for name, value in fixed.items()] + [fixed] * (len(fixed) > 1)
+    if waits and resources.gpus and not job.rows_per_step:  # A resumed run keeps its steps and its adapter
+        steps = [{}, *_larger_steps(job, resources.ranks(job.config))]
+        learning = [step | rank for step, rank in product(steps, _lower_ranks(job)[:3])][1:]
+        nearby += learning + [fixed | changes for changes in learning if fixed]
+    found = [(changes, _tokens_a_second(_changed(job, changes), resources)) for changes in nearby]
+    best = max((speed for _, speed in found), default=0)
+    good = [(changes, speed) for changes, speed in found if speed >= max(0.95 * best, 1.25 * rate)]
+    return min(good, key=lambda pair: len(pair[0]), default=None)

@@ -6,22 +6,23 @@
 __all__ = ['memory_table', 'chart', 'shortfalls', 'rates_text', 'speed_lines', 'Plan', 'make_plan']
 
 # %% ../../nbs/planning/12_plan.ipynb #ab4095c6
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..config.options import needless
+from ..config.options import ALL_OPTIONS, RESUMABLE, needless
 from ..config.settings import Settings
-from ..data.audit import audit_text, overlap_text
+from ..data.audit import audit_text, lost_text, overlap_text
 from ..data.preferences import asks_of
+from ..data.sources import is_dummy
 from ..display import as_png, image_html, new_figure, preformatted
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
 from .choice import COMPILE_SECONDS, Resources, choose, demands, reasons, time_of
 from .forecast import Forecast, forecast
-from .job import Job
+from .job import Job, with_data
 from .speed import limiter
 from .workload import Workload
 from ..spelling import spelt
@@ -144,9 +145,20 @@ def _warnings(plan: "Plan") -> list[str]:
         found.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
     if config.compile is True and not plan.settings.compile and "compile" not in plan.settings.plain_paths:
         found.append(f"--compile has no effect: this CPU emulates {plan.settings.precision}. Use --precision fp32.")
-    return found + plan.resources.check.lines(config) + needless(config, asks_of(loss_of(config)))
+    settable = RESUMABLE if plan.job.rows_per_step else ALL_OPTIONS
+    return found + plan.resources.check.lines(config) + needless(config, asks_of(loss_of(config)), settable)
 
 # %% ../../nbs/planning/12_plan.ipynb #7d938771
+def _training(plan: "Plan") -> dict[str, Any]:
+    config, schedule = plan.job.config, plan.job.schedule(plan.settings.world_size)
+    return {
+        "examples_per_step": schedule.rows_per_step,
+        "steps": schedule.steps,
+        "lr": config.lr,
+        "lr_scheduler": config.lr_scheduler,
+    }
+
+
 def _summary(plan: "Plan") -> dict[str, Any]:
     def in_gib(value: Any) -> Any:
         return {key: in_gib(v) for key, v in value.items()} if isinstance(value, dict) else round(value / GIB, 3)
@@ -168,6 +180,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         "host_limit_source": resources.host.source,
         "settings": asdict(plan.settings),
         "reasons": [*plan.job.reasons, *reasons(plan.work, plan.job.config, resources, plan.settings)],
+        "training": _training(plan),
         "steps": plan.work.steps,
         "estimated_step_seconds": round(seconds, 3),
         "speed": plan.speed,
@@ -188,7 +201,13 @@ def _report(plan: "Plan") -> str:
     where += f" in {plan.settings.nodes} nodes (RAM and disk are for each)" * (plan.settings.nodes > 1)
     what = f"{job.config.train_type} of {job.config.model_name}"
     lines += ["", f"Plan: {what} on {where}, {plan.work.trained:,} trained parameters"]
-    lines += [*memory_table(plan.need), ""]
+    lines.append(
+        "  Examples per step: {examples_per_step:,}; steps: {steps:,}; learning rate: {lr:g}, on a {lr_scheduler} "
+        "schedule".format(**summary["training"])
+    )
+    if job.config.lora_expert_rank:
+        lines.append(f"  Adapter rank: {job.config.lora_rank}, and {job.config.lora_expert_rank} on each expert")
+    lines += ["", *memory_table(plan.need), ""]
     lines += [
         f"  {name}: {gib(size)} of {gib(limit.free)} ({limit.source})"
         for name, size, limit in demands(plan.need, plan.resources)
@@ -198,6 +217,11 @@ def _report(plan: "Plan") -> str:
     lines += speed_lines(plan.speed, plan.work.steps)
     lines += [f"  auto {reason}" for reason in summary["reasons"]] + [f"  Note: {text}" for text in summary["warnings"]]
     return spelt(printable("\n".join(lines)))
+
+# %% ../../nbs/planning/12_plan.ipynb #aa65a32e
+def _lost_to(context: int, job: Job) -> str:
+    shorter = replace(job.config, context_length=context)
+    return lost_text(with_data(shorter, job.base, job.tokenizer_folder, job.day).corpus)
 
 # %% ../../nbs/planning/12_plan.ipynb #539975a9
 @dataclass(repr=False)
@@ -235,6 +259,8 @@ class Plan:
         for changes in self.advice:
             is_machine = changes.keys() & {"gpus", "host_gib", "disk_gib"}
             lines.append(f"  {'A machine that fits' if is_machine else 'It fits with'}: {as_flags(changes)}")
+            if "context_length" in changes and not is_dummy(self.job.config.dataset):
+                lines.append(f"    That context loses {_lost_to(changes['context_length'], self.job)}.")
         return spelt("\n".join(lines))
 
     def warnings(self) -> list[str]:

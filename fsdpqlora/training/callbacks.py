@@ -6,6 +6,7 @@
 __all__ = ['Report', 'Checkpoints', 'BestStep', 'reporter']
 
 # %% ../../nbs/training/07_callbacks.ipynb #c98a8af8
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -42,7 +43,13 @@ class BestStep:
     """A callback that saves each new best step, and stops the run when `patience` validations have brought none."""
 
     def __init__(self, metrics: list[dict[str, Any]], patience: int | None, save: Callable[..., None] | None = None):
-        self.validations, self.save, self.patience = [line for line in metrics if "eval_loss" in line], save, patience
+        self.validations = [line for line in metrics if "eval_loss" in line]
+        self.first_loss = next((line["eval_loss_before"] for line in metrics if "eval_loss_before" in line), math.inf)
+        self.save, self.patience = save, patience
+
+    @property
+    def beats_start(self) -> bool:
+        return any(line["eval_loss"] < self.first_loss for line in self.validations)
 
     @property
     def step(self) -> int | None:
@@ -54,6 +61,7 @@ class BestStep:
         return self.patience is not None and sum(line["step"] > best for line in self.validations) >= self.patience
 
     def __call__(self, state: TrainingState, metrics: dict[str, Any]) -> bool:
+        self.first_loss = metrics.get("eval_loss_before", self.first_loss)
         if "eval_loss" not in metrics:
             return False
         self.validations.append(metrics)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'KEPT', 'PART_BYTES', 'saved_steps', 'is_shared', 'save_checkpoint', 'newest_checkpoint',
-           'load_checkpoint', 'trained_tensors', 'kept_step']
+           'load_checkpoint', 'trained_tensors', 'best_saved_step', 'whole_checkpoint', 'kept_step']
 
 # %% ../../nbs/training/02_checkpoints.ipynb #e429b33d
 import os
@@ -223,21 +223,32 @@ def trained_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 # %% ../../nbs/training/02_checkpoints.ipynb #b14a971c
+def best_saved_step(folder: RunFolder) -> int | None:
+    """The best of the steps up to the newest checkpoint. A killed run may have logged more than it saved."""
+    newest = max((int(path.name[5:]) for path in saved_steps(folder.checkpoints)), default=0)
+    return best_step(line for line in Tail(folder.metrics).new_records() if line["step"] <= newest)
+
+
+def whole_checkpoint(folder: Path, step: int | None) -> Path | None:
+    """The checkpoint of `step`, if it is there and not damaged."""
+    path = folder / f"step-{step or 0:08}"
+    return path if path.exists() and not _damaged_file(path) else None
+
+
 def kept_step(folder: RunFolder, step: int | str | None) -> Path | None:
-    """The checkpoint of a run's step, which is a number or `best`."""
-    if (step := parse_value("step", step, int | Literal["best"] | None)) is None:
+    """The checkpoint of a run's step, which is a number, `best` or `last`."""
+    if (step := parse_value("step", step, int | Literal["best", "last"] | None)) is None:
         return None
     if not folder.record.exists():
         raise Refused(f"{folder.path} is not a run folder, so it has no steps to choose from. Leave out --step.")
     kept = {int(path.name[5:]): path for path in reversed(saved_steps(folder.checkpoints))}
-    lines = Tail(folder.metrics).new_records()  # A killed run may have logged steps that it never saved
-    number = best_step(line for line in lines if line["step"] <= max(kept, default=0)) if step == "best" else step
+    number = {"best": best_saved_step(folder), "last": max(kept, default=0)}.get(step, step)
     if number is None:
         raise Refused("This run has no best step, as it has saved none that it validated. Leave out --step.")
     if number not in kept:
         raise Refused(
             f"Step {number} was not kept. This run has: {', '.join(map(str, kept)) or 'none'}. "
-            "To keep more, train with --keep_best true or --keep_checkpoints N."
+            "To keep more, train with --keep_checkpoints N."
         )
     if file := _damaged_file(kept[number]):
         raise Damaged(f"{file} is missing or damaged. Choose another --step.")

@@ -12,7 +12,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -122,9 +122,28 @@ def check_loss(config: Config, corpus: Corpus) -> None:
         )
 
 # %% ../../nbs/training/11_examples.ipynb #8d70f520
+@lru_cache(maxsize=2)
+def _partners(corpus: Corpus) -> np.ndarray:
+    """For each example, an earlier one with another prompt, if there is one."""
+    rows = np.arange(len(corpus))
+    if corpus.audit.get("mask_rules", 0) < 3:  # Such a run has saved its reference for the example just before
+        return rows - 1
+    prompts = np.array(
+        [hash(ids[: trained.argmax()].tobytes()) for ids, trained in map(corpus.__getitem__, rows.tolist())]
+    )
+    groups = np.r_[0, np.cumsum(np.diff(prompts) != 0)]
+    partners = (rows - np.bincount(groups)[groups]) % len(corpus)
+    for _ in range(len(corpus) if groups[-1] else 0):
+        if not (is_own := prompts[partners] == prompts).any():
+            break
+        partners[is_own] = (partners[is_own] - 1) % len(corpus)
+    return partners
+
+
 def mismatched(corpus: Corpus, row: int) -> Row:
-    """An example's prompt, followed by the previous example's reply."""
-    (ids, trained), (other, own) = corpus[row], corpus[(row - 1) % len(corpus)]
+    """An example's prompt, followed by the reply to another prompt."""
+    ids, trained = corpus[row]
+    other, own = corpus[_partners(corpus)[row]]
     start, other_start, context = trained.argmax(), own.argmax(), corpus.audit["context_length"]
     return np.r_[ids[:start], other[other_start:]][:context], np.r_[trained[:start], own[other_start:]][:context]
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FP16_SCALE', 'STEPS_TO_DOUBLE', 'Callback', 'count_labels', 'Trainer', 'validate', 'validation_loss', 'learning_rate',
-           'train_loop']
+           'is_eval_step', 'train_loop']
 
 # %% ../../nbs/training/04_loop.ipynb #3c2162f5
 import math
@@ -151,10 +151,10 @@ def learning_rate(step: int, steps: int, config: Config) -> float:
     wanted = 0.1 * (config.lr_scheduler != "constant") if config.lr_warmup is None else config.lr_warmup
     warmup = math.ceil(round(wanted * steps, 6)) if wanted < 1 else wanted  # A share of the run, or steps
     if step <= warmup:
-        return config.lr * step / warmup
+        return float(config.lr) * step / warmup
     progress = (step - warmup) / (steps + 1 - warmup)
     left = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * (config.lr_floor + (1 - config.lr_floor) * left[config.lr_scheduler])
+    return float(config.lr) * (config.lr_floor + (1 - config.lr_floor) * left[config.lr_scheduler])
 
 # %% ../../nbs/training/04_loop.ipynb #0ba263e3
 def _totals(
@@ -196,6 +196,11 @@ def _not_finite(
 Callback = Callable[[TrainingState, dict[str, Any]], bool | None]
 
 
+def is_eval_step(step: int, steps: int, config: Config) -> bool:
+    """Whether validation follows `step`: every `eval_steps`, or else ten times in the run, and at its end."""
+    return step == steps or step % (config.eval_steps or math.ceil(steps / 10)) == 0
+
+
 def _finish(callbacks: Sequence[Callback], state: TrainingState) -> None:
     for callback in callbacks:
         getattr(callback, "finish", lambda state: None)(state)
@@ -211,7 +216,6 @@ def train_loop(
 ) -> None:
     """Train from where `state` is to the end of `schedule`. Every rank must call this."""
     config, is_fp16 = trainer.config, trainer.settings.precision == "fp16_autocast"
-    eval_steps = config.eval_steps or math.ceil(schedule.steps / 10)
     for step in range(state.step + 1, schedule.steps + 1):
         validated = {}
         if held_out is not None and step == 1:
@@ -250,7 +254,7 @@ def train_loop(
         metrics |= {"tokens": int(corpus.lengths[rows].sum()), "seconds": time.monotonic() - started}
 
         # Validate, log, save, and perhaps stop
-        if held_out is not None and (step % eval_steps == 0 or step == schedule.steps):
+        if held_out is not None and is_eval_step(step, schedule.steps, config):
             heartbeat(phase="evaluate")
             validated |= {f"eval_{name}": value for name, value in validate(trainer, held_out).items()}
         metrics |= validated

@@ -13,15 +13,19 @@ from ..errors import Damaged
 from ..folder import RunFolder
 from ..model.adapters import CONFIG_FILE, AdapterConfig, open_adapter
 from ..ownership import NOTES, changed_files, is_weights
-from .checkpoints import kept_step, newest_checkpoint
+from .checkpoints import best_saved_step, kept_step, newest_checkpoint, whole_checkpoint
 from ..weights.shards import read_json
 
 # %% ../../nbs/training/12_results.ipynb #cd47928b
 def unsaved_work(folder: RunFolder) -> Path | None:
-    """The newest checkpoint of a run that did not end cleanly, and so wrote no result of it."""
+    """The checkpoint that stands for a run that did not end cleanly, and so wrote no result."""
     record = folder.read() if folder.record.exists() else {"state": "finished"}
     unfinished = record["state"] not in ("finished", "stopped") or record.get("cut_short")
-    path, complaints = newest_checkpoint(folder.checkpoints) if unfinished else (None, [])
+    if not unfinished:
+        return None
+    if record.get("result_is_best") and (best := whole_checkpoint(folder.checkpoints, best_saved_step(folder))):
+        return best
+    path, complaints = newest_checkpoint(folder.checkpoints)
     for complaint in complaints:
         print(complaint, file=sys.stderr)
     return path
@@ -38,7 +42,7 @@ def check_result(folder: RunFolder, with_weights: bool = True) -> None:
 
 
 def newest_adapter(source: str | Path, step: int | str | None = None) -> tuple[AdapterConfig, Path]:
-    """An adapter's config and weights. Of a run that did not end cleanly, the weights are its newest checkpoint."""
+    """An adapter's config and weights. Of a run that did not end cleanly, the weights are a checkpoint."""
     folder = RunFolder(source)
     if (folder.path / CONFIG_FILE).exists() and (checkpoint := kept_step(folder, step) or unsaved_work(folder)):
         check_result(folder, with_weights=False)
