@@ -20,6 +20,8 @@ from common import print_machine, print_row
 
 from fsdpqlora import Config, Refused
 from fsdpqlora.data.building import build_corpus
+from fsdpqlora.data.fitting import with_fitting_template
+from fsdpqlora.data.tokenizer import with_chat_choices
 from fsdpqlora.testing import real_template, real_templates, use_scratch_home
 
 PROPERTIES = {"key": {"type": "string", "description": "A key"}}

@@ -58,7 +58,7 @@ def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     if saved.eval_dataset is None and options.get("eval_dataset") is not None:
         raise Refused("This run began with no --eval_dataset. To add one, start a new run with --init_adapter.")
     if options.get("lr") == "auto":
-        raise Refused(f"This run's rate is settled, at {saved.lr}. Give --lr a number, or leave it out.")
+        raise Refused(f"This run's rate is settled, at {saved.lr}. Leave out --lr, or give a number.")
     _check_functions(record, options)
     config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
     for name in options.keys() - set(RESUMABLE):

@@ -98,8 +98,11 @@ def _without_echo(sides: list[Example]) -> list[Example]:
     ]
 
 # %% ../../nbs/data/13_preferences.ipynb #41bf8624
+_CONTEXT = {"train": False}
+
+
 def _as_context(example: Example, count: int) -> Example:
-    turns = [turn | {"train": False} if number < count else turn for number, turn in enumerate(example.messages)]
+    turns = [turn | _CONTEXT if number < count else turn for number, turn in enumerate(example.messages)]
     return replace(example, messages=turns)
 
 
@@ -117,8 +120,8 @@ def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: boo
         kept[columns[0]] = decoded(cells[columns[0]], "the conversation")[:-1]
     second, _ = to_example(_side_as_row(cells[columns[1]], kept, config), config)
     first, second = _without_echo([first, second])
-    same = takewhile(lambda turns: turns[0] == turns[1], zip(first.messages[:-1], second.messages[:-1], strict=False))
-    shared = len(list(same))
+    turns = zip(first.messages[:-1], second.messages[:-1], strict=False)
+    shared = len(list(takewhile(lambda both: both[0] | _CONTEXT == both[1] | _CONTEXT, turns)))
     first, second = _as_context(first, shared), _as_context(second, shared)
     if [turn["role"] for turn in (*first.messages[-1:], *second.messages[-1:])].count("assistant") == 1:
         raise Refused("only one side of the pair ends with a reply. Repair or remove that row.")

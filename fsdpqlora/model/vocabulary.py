@@ -26,8 +26,9 @@ def untrained_tokens(table: Tensor, candidates: Iterable[int]) -> list[int]:
     alike = torch.zeros(len(tokens))
     norms = []
     for piece in row_pieces(table):
-        norms.append(piece.float().norm(dim=1))
-        alike += (nn.functional.normalize(piece.float(), dim=1) @ directions.T > _SAME_DIRECTION).sum(dim=0)
+        rows = piece.float()
+        norms.append(rows.norm(dim=1))
+        alike += (directions @ rows.T > _SAME_DIRECTION * norms[-1]).sum(dim=1)
     is_zero = table[tokens].float().norm(dim=1) < 0.01 * torch.cat(norms).median()
     has_twin = alike > 1  # Each row is like itself
     return [token for token, is_untrained in zip(tokens, is_zero | has_twin, strict=True) if is_untrained]

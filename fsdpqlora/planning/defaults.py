@@ -16,11 +16,16 @@ from ..config import LONGEST_CONTEXT, Config
 from ..data.batching import make_schedule
 from ..data.corpus import Corpus
 from ..data.preferences import asks_of, wanted_kind
-from ..data.sources import first_row, is_dummy, parts_of
+from ..data.sources import Part, first_row, is_dummy, is_path, parts_of
 from ..training.losses import loss_of
 
 # %% ../../nbs/planning/13_defaults.ipynb #935b1c03
 DUMMY_CONTEXT, PROSE_CONTEXT = 512, 2048
+
+
+def _is_prose(part: Part) -> bool:
+    first = first_row(part.config) if is_path(part.source) else None
+    return first is not None and first.is_prose
 
 
 def default_context(config: Config, model: Any) -> int:
@@ -29,8 +34,8 @@ def default_context(config: Config, model: Any) -> int:
     limit = min(positions, LONGEST_CONTEXT) if positions > 1 else LONGEST_CONTEXT
     if is_dummy(config.dataset):
         return min(limit, DUMMY_CONTEXT)
-    firsts = (first_row(part.config) for part in parts_of(config.dataset, config))
-    return min(limit, PROSE_CONTEXT) if all(first and first.is_prose for first in firsts) else limit
+    is_prose = all(_is_prose(part) for part in parts_of(config.dataset, config))
+    return min(limit, PROSE_CONTEXT) if is_prose else limit
 
 # %% ../../nbs/planning/13_defaults.ipynb #531c006f
 LEAST_STEPS, USUAL_EXAMPLES, MOST_EXAMPLES, STEP_TOKENS = 32, 16, 128, 2**14
@@ -50,7 +55,7 @@ def _rate_for_width(model: Any) -> float:
 
 # %% ../../nbs/planning/13_defaults.ipynb #f46a93fa
 PREFERENCE_SHARE = 1 / 20
-_OTHER_OPTIMIZERS = {"sgd": 250, "adadelta": 500}  # Their steps are that many times smaller than Adam's at one rate
+_OTHER_OPTIMIZERS = {"sgd": 350, "adadelta": 700}  # Roughly how many times Adam's rate they need
 
 
 def default_rate(config: Config, model: Any, examples_per_step: int, steps: int) -> float:

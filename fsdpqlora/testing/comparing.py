@@ -109,7 +109,7 @@ def forecast_ratios(base: Base, precision: str, length: int = 200) -> list[float
 # %% ../../nbs/testing/08_comparing.ipynb #5f8345db
 def compare_with_stock(folder: Path, **options: Any) -> dict[str, Any]:
     """How far each of our results is from the stock stack's, and the forecast's ratios. `plan` may refuse the model."""
-    options.setdefault("lora_rank", 4)
+    options = {"lora_rank": 4, "lora_alpha": 16} | options
     base = open_base(Config(str(folder), **options))
     ours = assemble(base.store(), base.spec, random_values, Settings(), base.size.packed)
     described = (base.spec.adapter or {}) | {"base_model_name_or_path": str(folder)}

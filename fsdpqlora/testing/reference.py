@@ -123,7 +123,7 @@ def random_values(name: str, like: torch.Tensor) -> torch.Tensor:
 
 def tiny_recipe(folder: Path, **options: Any) -> ModelSpec:
     """The model spec of these options, at adapter rank 4."""
-    return new_spec(folder, skeleton(folder), make_config("tiny", **{"lora_rank": 4} | options))
+    return new_spec(folder, skeleton(folder), make_config("tiny", **{"lora_rank": 4, "lora_alpha": 16} | options))
 
 
 def trainable(folder: Path, settings: Settings | None = None, pack: bool = True, **options: Any) -> Any:
