@@ -35,7 +35,7 @@ from .layouts import known_columns
 from .preferences import asks_of, wanted_kind
 from .sources import is_dummy, is_path, parts_of, read_examples
 from .tokenizer import chat_options
-from ..errors import Refused
+from ..errors import Refused, user_path
 from ..folder import file_digest, write_record, written_aside
 from ..machine import home
 
@@ -66,7 +66,7 @@ def _write(folder: Path, rows: Iterable[Placed], tally: Tally, config: Config, a
                 np.array([start, tally.tokens, tally.places.setdefault(place, len(tally.places)), number]).tobytes()
             )
             content.update(ids.tobytes() + trained.tobytes() + "".join(Path(image).name for image in images).encode())
-    if not tally.tokens and tally.lengths:
+    if not tally.tokens and tally.lost_labels:
         raise Refused(
             f"In all {tally.lengths.total():,} rows the prompt alone fills the {config.context_length}-token context, "
             f"so there is nothing to learn. Pass --context_length {max(tally.lengths)}."
@@ -152,15 +152,22 @@ def build_corpus(
     return corpus
 
 # %% ../../nbs/data/15_building.ipynb #e8a42873
+def _is_same_set(first: Any, second: Any) -> bool:
+    """Whether both name one hub data set or one folder, of which each would read the training split."""
+    if not (isinstance(first, str) and isinstance(second, str)) or is_dummy(first):
+        return False
+    if not is_path(first):
+        return first == second
+    return user_path(first).is_dir() and user_path(first).resolve() == user_path(second).resolve()
+
+
 def build_corpora(
     config: Config, tokenizer: Any, vocabulary: int, vision: Vision | None = None, day: date | None = None
 ) -> tuple[Corpus, Corpus | None]:
     """The rows to train on, and those to validate on if any."""
-    name = config.eval_dataset
-    if isinstance(name, str) and isinstance(config.dataset, str) and name == config.dataset != "dummy":
-        has_splits = Path(name).expanduser().is_dir() or not is_path(name)
-        if has_splits and not (config.dataset_subset or config.dataset_split):
-            raise Refused(f"--eval_dataset {shlex.quote(name)} would be the training rows again. Use --eval_fraction.")
+    if _is_same_set(config.dataset, config.eval_dataset) and not (config.dataset_subset or config.dataset_split):
+        name = shlex.quote(config.eval_dataset)
+        raise Refused(f"--eval_dataset {name} would be the training rows again. Use --eval_fraction.")
     corpus = build_corpus(config.dataset, config, tokenizer, vocabulary, vision, day)
     if config.eval_dataset is None:
         return split_and_weigh(corpus, config)

@@ -7,6 +7,7 @@ __all__ = ['UTF_8', 'open_bytes', 'encoding_of']
 
 # %% ../../nbs/data/18_encodings.ipynb #d6444739
 import gzip
+import re
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ from ..errors import Refused
 UTF_8 = "utf-8-sig"
 _OTHERS = ["cp1252", "utf_16", "utf_32"]
 _SAMPLE_BYTES = 2**24
+_OTHER_SCRIPT = re.compile("[À-ÿ]{4}|[À-ÿ][\x80-\uffff]{5}|\0.\0")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -30,7 +32,7 @@ def _is_utf_8(sample: bytes) -> bool:
     text = sample.decode("utf-8", "ignore")
     damaged = len(sample) - len(text.encode())  # Bytes
     non_ascii = len(sample) - damaged - len(text.encode("ascii", "ignore"))
-    return damaged <= non_ascii / 2
+    return not damaged and b"\0" not in sample[:4] or 0 < damaged < non_ascii / 2
 
 
 def encoding_of(path: Path) -> str:
@@ -39,7 +41,8 @@ def encoding_of(path: Path) -> str:
         sample = file.read(_SAMPLE_BYTES)
     if _is_utf_8(sample):
         return UTF_8
-    found = from_bytes(sample, cp_isolation=_OTHERS).best()
-    if found is None:
+    # Its own limit on odd characters would refuse a price list
+    found = from_bytes(sample, cp_isolation=_OTHERS, threshold=100).best()
+    if found is None or found.encoding == "cp1252" and _OTHER_SCRIPT.search(str(found)):
         raise Refused(f"{path.name} is not UTF-8, UTF-16 or cp1252 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
     return found.encoding

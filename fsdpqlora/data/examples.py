@@ -19,7 +19,7 @@ import numpy as np
 from ..config import Config
 from .corpus import SPLIT
 from .escaping import encode, escaped, unescaped
-from .formatted import as_formatted
+from .formatted import as_formatted, formatted_system
 from .images import Vision, image_root
 from .layouts import Example
 from .masks import ChatFormat, Masked, Rendering, Row, is_clean_seam, is_reply, tokenize
@@ -30,6 +30,14 @@ from .sources import Sourced, read_examples
 from ..errors import Refused
 
 # %% ../../nbs/data/14_examples.ipynb #6a0ddfe3
+def _system_prompt(example: Example, chat: ChatFormat) -> str | None:
+    first = example.messages[0]
+    if first["role"] == "system":
+        return unescaped(first["content"])
+    is_formatted = example.has_bare_prompt and chat.token.match(first["content"])
+    return formatted_system(first["content"], chat) if is_formatted else None
+
+
 @dataclass
 class Tally:
     """What happened to the rows, for the audit."""
@@ -61,13 +69,13 @@ class Tally:
         if len(entry["rows"]) < 100:
             entry["rows"].append([source.place, source.number])
 
-    def add(self, source: Sourced) -> None:
+    def add(self, source: Sourced, chat: ChatFormat) -> None:
         self.read += 1
         for part in self.parts[source.part :][:1]:
             part["read"], part["places"][source.place] = part["read"] + 1, None
         self.unused_columns |= dict.fromkeys(source.unused)
-        if messages := source.example.messages:
-            system = unescaped(messages[0]["content"]) if messages[0]["role"] == "system" else None
+        if source.example.messages:
+            system = _system_prompt(source.example, chat)
             own: dict[str, Any] = {"system_prompt": system, "chat_template_kwargs": source.example.options}
             known = self.shared if self.conversations else own
             self.shared = {key: value for key, value in known.items() if value and value == own[key]}
@@ -112,6 +120,8 @@ _FORMATTED = "note: the prompt is formatted already, and is used as it is"
 
 def _rendered(example: Example, chat: ChatFormat, config: Config) -> Rendering:
     if formatted := as_formatted(example, chat):
+        if config.system_prompt:
+            raise Refused("the prompt is formatted already, so it cannot take a --system_prompt. Leave that out.")
         start = len(formatted[0])
         text = "".join(formatted) + chat.reply_ending.missing
         seam = None if is_clean_seam(chat, text, start) else start
@@ -145,7 +155,7 @@ def _conversation(source: Sourced, chat: ChatFormat, config: Config, tally: Tall
 
 
 def _masked(source: Sourced, chat: ChatFormat, config: Config, tally: Tally) -> list[Masked]:
-    tally.add(source)
+    tally.add(source, chat)
     if not source.example.messages:
         return [Masked(source.example.text, None if source.example.text.strip() else [])]
     examples, notes = _conversation(source, chat, config, tally)
@@ -249,7 +259,7 @@ def _sides_of(source: Any, config: Config, tokenizer: Any, tally: Tally, day: da
         if has_prompts.setdefault(item.part, bool(item.example.messages)) != bool(item.example.messages):
             fix = "Give every pair its prompt."
             raise Refused(f"Of {item.place} {item.number} and the first row, only one has a prompt. {fix}")
-        tally.add(item)
+        tally.add(item, chat)
         masked = [_side(item, side, chat, config, tally) for side in (item.example, item.example.rejected) if side]
         yield item, [one and tokenize(tokenizer, [one.text], [one.spans], [one.seam])[0] for one in masked]
 

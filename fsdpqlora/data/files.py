@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from .encodings import encoding_of, open_bytes
 from .nesting import check_wrapper_ends, opens_rows, wrapped_list
-from .tables import HEADER_WITHIN, find_header, find_separator, named_rows, split_lines, workbook_rows
+from .tables import HEADER_WITHIN, find_header, find_separator, named_rows, workbook_rows
 from ..errors import Refused
 
 # %% ../../nbs/data/00_files.ipynb #e402148d
@@ -153,13 +153,16 @@ def _opened(path: Path) -> Iterator[Any]:
         raise Refused(f"{path.name} cannot be read ({error}). {fix}") from None
 
 # %% ../../nbs/data/00_files.ipynb #e501813a
-def _is_table(lines: list[str], known: Set[str]) -> bool:
-    rows = [row for row in split_lines(lines, "\t") if any(row)]
-    is_regular = len(rows) > 1 and all(len(row) == len(rows[0]) > 1 for row in rows) and all(rows[0])
+def _is_table(lines: list[str], known: Set[str], separator: str) -> bool:
+    rows = [row for row in csv.reader(lines, delimiter=separator) if any(row)]
+    if not rows:
+        return False
     index, count = find_header(rows, known)
-    if is_regular or count and sum(map(bool, rows[index])) > 1:
-        return True
-    return any(find_header(split_lines(lines[:1], separator), known)[1] > 1 for separator in ",;|")
+    header, *body = rows[index:]
+    # The last row may go on past these lines
+    is_regular = bool(body) and all(len(row) == len(header) for row in body[:-1] or body) and all(header)
+    has_names = count > 1 or separator == "\t"
+    return len(header) > 1 and (count == len(header) or is_regular and has_names)
 
 
 def content_type(path: Path, known: Set[str]) -> str:
@@ -171,7 +174,7 @@ def content_type(path: Path, known: Set[str]) -> str:
         lines = list(islice(_lines(file, path.name), HEADER_WITHIN))
     if re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', "".join(lines)):
         return ".json"
-    return ".tsv" if _is_table(lines, known) else ".txt"
+    return ".tsv" if any(_is_table(lines, known, separator) for separator in "\t,;|") else ".txt"
 
 # %% ../../nbs/data/00_files.ipynb #e0f37e9a
 def _parquet_rows(file: IO[bytes]) -> Numbered:

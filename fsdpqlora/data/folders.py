@@ -17,26 +17,39 @@ from .files import BINARY, SUFFIXES, content_type, suffix_of
 
 # %% ../../nbs/data/20_folders.ipynb #eb7c98be
 _PAPERWORK = re.compile(
-    r"(readme|licen[cs]e)([._-].*)?|~\$.*"  # The last is Excel's lock file
-    r"|(notice|copying|changelog|citation|authors|contributing|requirements|dataset_(infos?|dict|card))\..*"
+    r"(readme|licen[cs]e|notice|copying|changelog|citation|authors|contributing|requirements)([._-].*)?\.(txt|md)"
+    r"|(dataset_(infos?|dict|card)|metadata|manifest)\.(json|md)|~\$.*"  # The last is Excel's lock file
 )
+_TRAINING = {"train", "training"}
 _HELD_OUT = {"test", "testing", "valid", "validation", "val", "dev", "eval", "holdout"}
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+", name.lower())
+    """Those that tell one file from another: `testset-00000-of-00001.parquet` has only `test`."""
+    words = re.findall(r"[a-z]+", re.sub(r"(\.\w+)?(\.gz)?$", "", name.lower(), count=1))
+    return [word.removesuffix("set") for word in words if word not in ("set", "data", "dataset", "split", "of")]
 
 
 def _held_out(files: list[Path]) -> list[Path]:
     root = os.path.commonpath([file.parent for file in files])
-    names = {file: [part.partition(".")[0] for part in file.relative_to(root).parts] for file in files}
-    words = {file: set(_words(str(file.relative_to(root)))) for file in files}
-    training = [file for file in files if words[file] & {"train", "training"}]
-    if training:
-        return [file for file in files if words[file] & _HELD_OUT and file not in training]
-    return [file for file in files if any(re.sub(r"-\d+-of-\d+", "", n).lower() in _HELD_OUT for n in names[file])]
+    words = {file: _words(file.name) for file in files}
+    others = {frozenset(own) - _TRAINING for own in words.values() if _HELD_OUT.isdisjoint(own)}
+    has_training = any(_TRAINING.intersection(own) for own in words.values())
+
+    def is_held_out(file: Path) -> bool:
+        if any(_HELD_OUT.issuperset(_words(name) or [""]) for name in file.relative_to(root).parts):
+            return True
+        own = words[file]
+        if _HELD_OUT.isdisjoint(own):
+            return False
+        return frozenset(own) - _HELD_OUT - _TRAINING in others or has_training and own[-1] in _HELD_OUT
+
+    return list(filter(is_held_out, files))
 
 # %% ../../nbs/data/20_folders.ipynb #d15ab67a
+_NOTES_BYTES = 2**14
+
+
 def _all_files(source: str) -> list[Path]:
     path = Path(source).expanduser().absolute()
     if path.is_file():
@@ -51,7 +64,9 @@ def local_files(source: str, known: Set[str]) -> list[Path]:
         return _all_files(source)
     files = [file for file in _all_files(source) if suffix_of(file) in SUFFIXES]
     files = [file for file in files if not _PAPERWORK.fullmatch(file.name.lower())]
-    files = [file for file in files if content_type(file, known) != ".txt"] or files
+    prose = {file for file in files if content_type(file, known) == ".txt"}
+    if sum(file.stat().st_size for file in prose) < _NOTES_BYTES:
+        files = [file for file in files if file not in prose] or files
     held_out = set(_held_out(files)) if files else set()
     return [file for file in files if file not in held_out] or files
 

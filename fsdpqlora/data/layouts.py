@@ -109,7 +109,8 @@ def find_layout(
     return {part: found[part][0] for part in parts if found[part]}
 
 # %% ../../nbs/data/02_layouts.ipynb #4fdfcc9a
-_CLASSES = ("label", "label_text", "labels", "class", "sentiment", "intent")
+_CLASS = re.compile(r"(\w+_)?(labels?|class|classification|sentiment|intent|emotion)(_(name|text|id))?")
+_MAYBE_CLASS = re.compile(r"category|topic|tags?|rating|stars|(is_)?spam|is_\w+")
 _CLASSIFIED = (*_PARTS["text"], "sentence", "review", *PROMPTS)
 
 
@@ -118,10 +119,10 @@ def class_columns(cells: dict[str, Any]) -> tuple[str, str] | None:
     texts = [name for name in _CLASSIFIED if name in cells]
     if len(texts) != 1 or not cells.keys().isdisjoint((*RESPONSES, *TURNS, *CHOSEN, "input_ids")):
         return None
-    classes = [name for name in _CLASSES if name in cells]
+    classes = list(filter(_CLASS.fullmatch, cells))
     if len(classes) == 1:
         return texts[0], classes[0]
-    if classes := classes or [name for name in ("category", "topic") if name in cells]:
+    if classes := classes or list(filter(_MAYBE_CLASS.fullmatch, cells)):
         raise Refused(
             f"the layout is unclear. The columns are: {', '.join(cells)}. To learn the class, pass "
             f"--prompt_column {texts[0]} --response_column {classes[-1]}. To learn the text, --text_column {texts[0]}."
@@ -192,9 +193,13 @@ def unpacked_turns(cell: Any) -> Any:
     return cell
 
 
+_PART_TYPES = ("text", "image_url", "audio", "input_audio", "video")  # A list with none of these is JSON to learn
+
+
 def _turns(value: Any, role: str, read: TurnReader) -> list[Message]:
     if not holds_turns(value):
-        return [{"role": role, "content": flat_text(value)}]
+        has_parts = isinstance(value, list) and any(isinstance(p, dict) and p.get("type") in _PART_TYPES for p in value)
+        return read({"role": role, "content": value}) if has_parts else [{"role": role, "content": flat_text(value)}]
     return [message for turn in (value if isinstance(value, list) else [value]) for message in read(turn)]
 
 

@@ -89,8 +89,10 @@ def _without_echo(sides: list[Example]) -> list[Example]:
         return sides
     prompt = sides[0].messages[-2]["content"].strip()
     replies = [side.messages[-1]["content"].lstrip() for side in sides if side.messages]
-    is_greeting = len(prompt.split()) < 3 and len(prompt) < 16 and not prompt.endswith(("?", ":"))
-    if is_greeting or not all(reply.startswith(prompt) and reply != prompt for reply in replies):
+    is_closed = prompt.endswith(("?", ":", "？", "。"))
+    starts = (prompt,) if is_closed else (f"{prompt} ", f"{prompt}\n")
+    is_greeting = len(prompt.split()) < 2 and not is_closed
+    if is_greeting or not all(reply.startswith(starts) and reply != prompt for reply in replies):
         return sides
     return [
         replace(side, messages=[*side.messages[:-1], side.messages[-1] | {"content": reply[len(prompt) :].lstrip()}])

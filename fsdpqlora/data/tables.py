@@ -34,7 +34,8 @@ def find_header(rows: list[list[str]], known: Set[str]) -> tuple[int, int]:
     for index, names in enumerate(map(_filled, rows)):
         count = len(known & set(names))
         is_plausible = count > 1 or len(names) > widest_above or count == len(names) == widest_above
-        if is_plausible and count > best_count:
+        has_begun = index > 1 and all(len(_filled(row)) >= len(names) > 1 for row in rows[index - 2 : index])
+        if is_plausible and not has_begun and count > best_count:
             best_index, best_count = index, count
         widest_above = max(widest_above, len(names))
     return best_index, best_count

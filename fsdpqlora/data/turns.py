@@ -203,6 +203,9 @@ def _is_parts(content: list, role: str) -> bool:
         return is_typed and any(part["type"] in ("tool_result", "image") for part in content)
     if len(content) > 1 and all(isinstance(part, str) for part in content):
         raise Refused(f"a text is a list of {len(content)} strings. Join them, or give each a role. {_AS_TEXT}")
+    for part in (part for part in content if isinstance(part, dict) and "text" in part and not part.get("type")):
+        if others := [key for key, value in part.items() if value and part["text"] and key not in ("text", "thought")]:
+            raise Refused(f"a turn's part has {others[0]} beside its text, and no type. {_AS_TEXT}")
     return all(isinstance(part, dict | str) for part in content)
 
 
@@ -211,7 +214,7 @@ def _content(fields: dict[str, Any], speaker: str, images: list | None) -> dict[
     has_parts, content = bool(fields.get("parts")), _take(fields, *TEXT_KEYS)
     if speaker == "function_call":
         return defaultdict(list, call=_tool_calls(content))
-    if isinstance(content, dict) and "parts" in content:  # As ChatGPT exports it
+    if isinstance(content, dict) and content.keys() == {"content_type", "parts"}:  # As ChatGPT exports it
         return _sorted_parts(content["parts"], images)
     content = [content] if _is_text_part(content) and "type" in content else content
     if has_parts or isinstance(content, list) and _is_parts(content, ROLES[speaker]):

@@ -6,26 +6,26 @@
 __all__ = ['LABELS', 'verdict_of']
 
 # %% ../../nbs/data/21_verdicts.ipynb #6fe573bd
+import re
 from typing import Any
 
 from .turns import as_text, column_key
 
 # %% ../../nbs/data/21_verdicts.ipynb #62608af9
-LABELS = ("label", "kto_tag", "verdict", "desirable", "is_correct")
+LABELS = ("label", "kto_tag", "verdict", "desirable", "is_correct", "is_good", "thumbs_up")
 _PAIRS = """
     true/false yes/no y/n t/f good/bad correct/incorrect right/wrong pass/fail accepted/rejected chosen/rejected
-    desirable/undesirable helpful/unhelpful like/dislike up/down thumbs_up/thumbs_down 👍/👎
+    desirable/undesirable helpful/unhelpful like/dislike up/down thumbs_up/thumbs_down 👍/👎 ok/not_ok 是/否 да/нет
     ja/nein ja/nee oui/non sí/no sim/não wahr/falsch vrai/faux verdadero/falso vero/falso verdadeiro/falso
     waar/onwaar sant/falskt sand/falsk sann/usann tosi/epätosi prawda/fałsz pravda/nepravda igaz/hamis истина/ложь
 """
 _WORDS = {word: index == 0 for pair in _PAIRS.split() for index, word in enumerate(pair.split("/"))}
-_SIGNS = dict.fromkeys(["1", "1.0", "1,0", "+1", "positive"], True)
-_SIGNS |= dict.fromkeys(["0", "0.0", "0,0", "-1", "-1.0", "negative"], False)
+_SIGNS = re.compile(r"(?P<good>\+?1([.,]0+)?|positive)|(0|-1)([.,]0+)?|negative")
 
 
 def verdict_of(cell: Any, is_expected: bool = True) -> bool | None:
     """What a label says of its reply, if anything. A 1 or a 0 could be any class, so it counts only if expected."""
-    text = as_text(cell).strip().lower()
-    if is_expected and text in _SIGNS:
-        return _SIGNS[text]
+    text = as_text(cell).strip().lower().rstrip(".!")
+    if is_expected and (sign := _SIGNS.fullmatch(text)):
+        return bool(sign["good"])
     return _WORDS.get(column_key(text))

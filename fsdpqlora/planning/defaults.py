@@ -94,8 +94,9 @@ def examples_in_step(config: Config, ranks: int) -> int:
 
 def with_defaults(config: Config, model: Any, corpus: Corpus, ranks: int) -> Config:
     """`config`, with a value for each option of learning that is on `auto`."""
-    counts_for_each_rank = config.batch_size or config.gradient_accumulation_steps > 1
-    if config.examples_per_step == "auto" and not counts_for_each_rank:
+    if config.examples_per_step == "auto" and config.gradient_accumulation_steps > 1:
+        config = replace(config, batch_size=config.batch_size or 1)
+    if config.examples_per_step == "auto" and not config.batch_size:
         config = replace(config, examples_per_step=default_examples_per_step(len(corpus), corpus.lengths.mean()))
     if config.lr == "auto":
         examples = min(examples_in_step(config, ranks), len(corpus))

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..config import Config
 from ..config.options import ALL_OPTIONS, RESUMABLE, needless
 from ..config.settings import Settings
 from ..data.audit import audit_text, lost_text, overlap_text
@@ -221,7 +222,10 @@ def _report(plan: "Plan") -> str:
 # %% ../../nbs/planning/12_plan.ipynb #aa65a32e
 def _lost_to(context: int, job: Job) -> str:
     shorter = replace(job.config, context_length=context)
-    return lost_text(with_data(shorter, job.base, job.tokenizer_folder, job.day).corpus)
+    cut = with_data(shorter, job.base, job.tokenizer_folder, job.day)
+    if cut.held_out is None or cut.held_out.path == cut.corpus.path:
+        return lost_text(cut.corpus)
+    return f"{lost_text(cut.corpus)} in training, and {lost_text(cut.held_out)} in validation"
 
 # %% ../../nbs/planning/12_plan.ipynb #539975a9
 @dataclass(repr=False)
@@ -232,6 +236,11 @@ class Plan:
     resources: Resources
     work: Workload
     settings: Settings
+
+    @property
+    def config(self) -> Config:
+        """The options, with the values that the model and the data gave to those on `auto`."""
+        return self.job.config
 
     @cached_property
     def need(self) -> Forecast:
