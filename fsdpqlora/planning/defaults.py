@@ -58,11 +58,14 @@ PREFERENCE_SHARE = 1 / 20
 _OTHER_OPTIMIZERS = {"sgd": 350, "adadelta": 700}  # Roughly how many times Adam's rate they need
 
 
-def default_rate(config: Config, model: Any, examples_per_step: int, steps: int) -> float:
+def default_rate(
+    config: Config, model: Any, examples_per_step: int, steps: int, labels_per_example: float = 0
+) -> float:
     """The learning rate, to two figures."""
     rate = _rate_for_width(model)
     rate *= 1.5 if steps < 100 else 1
-    rate *= min(1, math.sqrt(examples_per_step / 4))
+    labels = examples_per_step * labels_per_example * (wanted_kind(config) == "plain")  # A preference is one verdict
+    rate *= min(1, math.sqrt(max(examples_per_step / 4, labels / 128)))
     if config.has_adapter:
         rate *= 32 / config.lora_alpha / (math.sqrt(config.lora_rank) if config.use_rslora else 1)
     else:
@@ -101,6 +104,7 @@ def with_defaults(config: Config, model: Any, corpus: Corpus, ranks: int) -> Con
     if config.lr == "auto":
         examples = min(examples_in_step(config, ranks), len(corpus))
         steps = make_schedule(len(corpus), examples, config).steps
-        config = replace(config, lr=default_rate(config, model, examples, steps))
+        labels = corpus.lengths.mean() * corpus.audit["trained_tokens"] / corpus.audit["tokens"]
+        config = replace(config, lr=default_rate(config, model, examples, steps, labels))
     settled: dict[str, Any] = objective_defaults(config, corpus.audit.get("labels", {}))
     return replace(config, **settled)
