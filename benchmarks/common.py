@@ -37,12 +37,12 @@ SHAPES = {  # hidden, MLP, heads, key-value heads
 }
 
 
-def config_folder(shape: str, layers: int, vocabulary: int = 32000) -> Path:
-    """The config and tokenizer of a Llama."""
+def config_folder(shape: str, layers: int, vocabulary: int = 32000, architecture: str = "llama") -> Path:
+    """The config and tokenizer of a model."""
     names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     sizes = dict(zip(names, SHAPES[shape], strict=True)) | {"num_hidden_layers": layers, "vocab_size": vocabulary}
     folder = scratch()
-    AutoConfig.for_model("llama", dtype="bfloat16", **sizes).save_pretrained(folder)
+    AutoConfig.for_model(architecture, dtype="bfloat16", **sizes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
 
@@ -58,9 +58,9 @@ def random_values(shapes: dict[str, tuple[int, ...]]) -> Iterator[torch.Tensor]:
             yield piece + 1 if len(shape) == 1 else piece
 
 
-def random_checkpoint(shape: str, layers: int, vocabulary: int = 32000) -> Path:
-    """A Llama checkpoint in bf16."""
-    folder = config_folder(shape, layers, vocabulary)
+def random_checkpoint(shape: str, layers: int, vocabulary: int = 32000, architecture: str = "llama") -> Path:
+    """A checkpoint in bf16."""
+    folder = config_folder(shape, layers, vocabulary, architecture)
     shapes = {name: slot.shape for name, slot in slots_of(skeleton(folder)).items()}
     with (folder / "model.safetensors").open("wb") as file:
         write_tensors(file, {name: (torch.bfloat16, size) for name, size in shapes.items()}, random_values(shapes))

@@ -15,7 +15,7 @@ from fsdpqlora.folder import file_digest
 from fsdpqlora.testing import COMMAND, flags, scratch, sums, tiny_model, use_scratch_home, wait_until, write_jsonl
 
 PHASES = ["start", "quantize", "load", "evaluate", "train", "save"]
-WRITES = [r"task0\.pickle", r"rank0\.status", r"memory\.jsonl", r"run\.json"]
+WRITES = [r"rank0\.status", r"memory\.jsonl", r"run\.json"]
 # Every process of the run loads this. It holds rank 0 at the start of a phase, or fails a kind of write
 HOOK = """
 import errno, os, re, sys, time

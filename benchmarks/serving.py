@@ -89,12 +89,10 @@ if __name__ == "__main__":
         ("llama.cpp, adapter", "gguf", converters | {"adapter": True}),
         ("Ollama, merged", "ollama", converters),
         ("Ollama, adapter", "ollama", converters | {"adapter": True}),
-        ("Ollama's own converter", "ollama", {}),
     ]:
         with quietly():
             exported = run.export(to, scratch() / "tuned", **more)
         found = (through_llama_cpp if to == "gguf" else through_ollama)(exported)
         print_row(label, "the same replies and prompt lengths, and it stops" if found == expected else found)
-        compared = 3 if more else 2  # Ollama's own converter may cut a prompt into other tokens
-        misses += [one[:compared] for one in found] != [one[:compared] for one in expected]
+        misses += [one[:3] for one in found] != [one[:3] for one in expected]
     sys.exit(misses > 0)

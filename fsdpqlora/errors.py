@@ -101,6 +101,7 @@ def user_path(name: str | Path) -> Path:
 _REMEDIES = dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "Free some space, or use another disk.")
 _REMEDIES |= dict.fromkeys([errno.EACCES, errno.EROFS], "Choose a place that you may use.")
 _REMEDIES |= dict.fromkeys([errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG], "Check the path.")
+_REMEDIES |= dict.fromkeys([errno.EEXIST, errno.ENOTEMPTY], "Something else is there. Choose another name.")
 _REMEDIES[errno.EIO] = "Check that its disk is mounted and sound."
 
 

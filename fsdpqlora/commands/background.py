@@ -13,7 +13,7 @@ from typing import Any
 from uuid import uuid4
 
 from ..errors import RESUME, RunFailed
-from ..folder import RunFolder
+from ..folder import PRIVATE_FOLDER, RunFolder
 from ..machine import home
 from ..supervision.processes import LaunchSpec
 from ..supervision.supervisor import Task, start_supervisor
@@ -38,6 +38,7 @@ def start_supervised(task: Task, launch_spec: LaunchSpec) -> RunFolder:
     """Start supervised work in the background."""
     release()
     _running.append(folder := RunFolder(home() / "commands" / uuid4().hex))
+    folder.path.mkdir(PRIVATE_FOLDER, parents=True)
     with folder.lock() as lock:
         start_supervisor(folder, lock, [task], launch_spec)
     return folder

@@ -15,7 +15,9 @@ from fsdpqlora.config.options import (
     REPLY_OPTIONS,
 )
 from ..config.signatures import takes
+from ..data.masks import ChatFormat
 from ..errors import Refused, disk_errors_explained
+from ..inference.answers import split_reply
 from ..ui.views import already_shown, say
 
 # %% ../../nbs/commands/13_chat.ipynb #93def5df
@@ -24,6 +26,14 @@ def _typed() -> str:
         return input("> ").strip()
     except (EOFError, KeyboardInterrupt):
         return "/exit"
+
+
+def _apart(turn: dict[str, str], chat: ChatFormat) -> dict[str, str]:
+    """A turn with its reasoning in a field of its own. In the content, the tags would be taken for text."""
+    if turn["role"] != "assistant":
+        return turn
+    thought, answer = split_reply(turn["content"], chat)
+    return turn | {"content": answer} | ({"reasoning_content": thought} if thought else {})
 
 
 @takes([*REPLY_OPTIONS, *GENERATE_OPTIONS], from_run=True)
@@ -42,10 +52,8 @@ def chat(source: str | Path, **options: Any) -> list[dict[str, str]]:
         elif text:
             asked = [*turns, {"role": "user", "content": text}]
             try:
-                turns = [
-                    *asked,
-                    {"role": "assistant", "content": answer_aloud(client, [client.prompt(asked)])[0]["tuned"]},
-                ]
+                reply = answer_aloud(client, [client.prompt([_apart(turn, client.chat) for turn in asked])])[0]["tuned"]
+                turns = [*asked, {"role": "assistant", "content": reply}]
             except Refused as refusal:
                 if not turns:
                     raise

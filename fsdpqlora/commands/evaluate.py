@@ -7,6 +7,7 @@ __all__ = ['evaluate']
 
 # %% ../../nbs/commands/12_evaluate.ipynb #53ca199e
 import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,12 +25,11 @@ from fsdpqlora.commands.generate import (
     output_file,
     read_questions,
     reply_lines,
-    with_run_columns,
 )
 from .hooks import Portable
 from .supervised import launch_spec_that_fits
 from ..config import Config
-from ..config.files import as_data
+from ..config.files import MADE_IN_PYTHON, as_data
 from fsdpqlora.config.options import (
     EVALUATE_OPTIONS,
     OBJECTIVE_OPTIONS,
@@ -37,13 +37,17 @@ from fsdpqlora.config.options import (
 )
 from ..config.settings import Settings
 from ..config.signatures import takes
+from ..config.values import parse_value
 from ..data.audit import audit_text
+from ..data.columns import with_run_columns
 from ..data.preferences import asks_of, wanted_kind
 from ..data.sources import with_absolute_paths, with_objective
 from ..errors import Refused, disk_errors_explained
-from ..folder import RunFolder, append_record, result_step, rewrite_records
+from ..folder import RunFolder, append_record, result_step
+from ..inference.answers import split_reply
 from ..inference.metrics import METRICS, Metric, difference, find_metric, interval, score_reply
 from ..inference.prompts import Question
+from ..inference.replies import ReplyFile, reply_file
 from ..inference.tuned import Tuned, both_sides
 from ..machine import home
 from ..planning.choice import choose
@@ -57,19 +61,21 @@ from ..ui.scores import Scores
 from ..ui.views import say, show_table
 
 # %% ../../nbs/commands/12_evaluate.ipynb #07421d2e
-def _evaluate_task(
-    tuned: Tuned, start: Tuned | None, job: Job, settings: Settings, folder: RunFolder
-) -> dict[str, Any]:
+def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder) -> dict[str, Any]:
     side, scores, rows = both_sides(tuned, lambda model: model.load(settings)), {}, list(range(len(job.corpus)))
     for name in ["base"] + ["tuned"] * bool(tuned.weights):
-        model = start.load(settings) if start and name == "base" else side(name == "tuned")
+        model = side(name == "tuned")
         trainer = make_trainer(model, job.config, settings, job.base.vision)
         list(compute_reference(trainer, job.corpus, rows, folder.path / "reference"))  # The base does, for both
         heartbeat(phase=f"score {name}")
         scores[name] = validate(trainer, job.corpus)
         scores[name] |= {} if loss_of(job.config) else {"perplexity": math.exp(min(scores[name]["loss"], 700))}
         del model, trainer
-    return {"rows": len(job.corpus), "tokens": count_labels(job.corpus, rows)} | scores
+    return {
+        "rows": len(job.corpus),
+        "tokens": count_labels(job.corpus, rows),
+        "digest": job.corpus.audit["digest"],
+    } | scores
 
 # %% ../../nbs/commands/12_evaluate.ipynb #d73e5833
 def _with_run_objective(tuned: Tuned, config: Config, given: dict[str, Any]) -> Config:
@@ -80,22 +86,15 @@ def _with_run_objective(tuned: Tuned, config: Config, given: dict[str, Any]) -> 
     return replace(found, **{name: value for name, value in own.items() if name not in given and not config.loss})
 
 
-def _start_of(tuned: Tuned) -> Tuned | None:
-    """The model as a run began, if that was not simply its base."""
-    if not tuned.trained_with.get("init_adapter"):
-        return None
-    for weights in RunFolder(tuned.tokenizer_folder).checkpoints.glob("initial*"):
-        return replace(tuned, weights=weights)
-    raise Refused("The run has lost its first weights, which are its reference. Score it with a --metric.")
-
-
 def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, Any]:
     release()
     tuned, masks = client.tuned, {"context_length", "train_on_prompt", "train_on"} - given.keys()
     inherited = {name: value for name, value in tuned.trained_with.items() if name in masks}
     config = replace(client.config, dataset=dataset, batch_size=4, **inherited)  # Rows in a micro-batch
     job = with_run_columns(
-        tuned, config, lambda own: with_data(_with_run_objective(tuned, own, given), tuned.base, tuned.tokenizer_folder)
+        tuned.trained_with,
+        config,
+        lambda own: with_data(_with_run_objective(tuned, own, given), tuned.base, tuned.tokenizer_folder),
     )
     for name in given.keys() & set(OBJECTIVE_OPTIONS) - asks_of(loss_of(job.config)):
         raise Refused(f"--{name} has no effect on the objective of these rows. Leave it out.")
@@ -110,20 +109,24 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
         replace(tuned, base=job.base),
         replace(job, config=replace(config, loss=config.loss and Portable(config.loss))),
     )
-    task = partial(_evaluate_task, tuned, _start_of(tuned) if loss_of(config) else None, job, settings)
+    task = partial(_evaluate_task, tuned, job, settings)
     return run_supervised(task, launch_spec_that_fits(work, settings, config, resources))
 
 # %% ../../nbs/commands/12_evaluate.ipynb #5c82f1bb
-def _scored(client: Client, asked: list[Question], metric: Metric, file: Path, overwrite: bool) -> dict[str, list]:
+def _as_judged(text: Any, metric: Metric, client: Client) -> Any:
+    return split_reply(text, client.chat)[1] if metric in METRICS.values() else text
+
+
+def _scored(client: Client, asked: list[Question], metric: Metric, file: ReplyFile) -> dict[str, list[float]]:
     """Each side's score for each row. They are added to the replies in `file`."""
-    lines, found = reply_lines(client, asked, file, overwrite), {}
+    file.check_unedited()
+    lines, found = reply_lines(client, asked, file), dict[str, list[float]]()
     for side, key in ({"base": "base", "tuned": "tuned"} if client.sides[1:] else {"base": "reply"}).items():
-        found[side] = [
-            score_reply(metric, line[key], question.reference, question.row, question.origin)
-            for line, question in zip(lines, asked, strict=True)
-        ]
-    scores = (dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True))
-    rewrite_records(file, (line | {"scores": own} for line, own in zip(lines, scores, strict=True)))
+        found[side] = []
+        for line, question in zip(lines, asked, strict=True):
+            reply, reference = (_as_judged(text, metric, client) for text in (line[key], question.reference))
+            found[side].append(score_reply(metric, reply, reference, question.row, question.origin))
+    file.add_scores([dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)])
     return found
 
 
@@ -139,13 +142,22 @@ def _with_metric(
 ) -> dict[str, Any]:
     (name, function), asked = find_metric(metric), read_questions(client, dataset)
     _check_references(asked, function)
-    file = output_file(output or home() / "replies" / f"{job_digest(client, asked)}.jsonl")
-    found = _losses(client, dataset, given) if any(question.reference for question in asked) else {}
-    scores = _scored(client, asked, function, file, overwrite)
+    job = job_digest(client, asked)
+    path = output_file(output, dataset) if output else home() / "replies" / f"{job}.jsonl"
+    with reply_file(path, job, overwrite) as file:
+        found = _losses(client, dataset, given) if any(question.reference for question in asked) else {}
+        scores = _scored(client, asked, function, file)
+        cut = Counter(side for line in file.lines.values() for side in line["cut"])
+    if cut:
+        found["cut"] = {side if client.sides[1:] else "base": count for side, count in cut.items()}
     for side, own in scores.items():
         found[side] = found.get(side, {}) | {"score": fmean(own), "interval": interval(own)}
     found |= {"difference": difference(scores["base"], scores["tuned"])} if "tuned" in scores else {}
-    return {"rows": len(asked)} | found | {"metric": name, "scored": len(asked), "replies": str(file)}
+    return (
+        {"rows": len(asked), "digest": job.split("-")[1]}
+        | found
+        | {"metric": name, "scored": len(asked), "replies": str(path)}
+    )
 
 # %% ../../nbs/commands/12_evaluate.ipynb #35188aa7
 def _step_of(folder: RunFolder, tuned: Tuned) -> int:
@@ -161,21 +173,28 @@ def evaluate(
     dataset: Any,
     metric: str | Metric | None = None,  # exact_match, last_number, or a function of `reply` and `reference`
     output: str | Path | None = None,  # A JSON-lines file for every reply and its score
-    overwrite: bool = False,  # Replace whatever is in it
+    overwrite: bool = False,  # Start that file anew. What we did not write in it is kept, under another name
     **options: Any,  # `step`, the columns, how to use the machine; with a metric, those of `generate` too
 ) -> Scores:
     """The loss, and with a `metric` the score, on `dataset` of a run, an adapter or a model, and of its base."""
+    overwrite = parse_value("overwrite", overwrite, bool)
     for name in options.keys() & {*SAMPLING_OPTIONS, "batch_size"} | ({"output"} if output or overwrite else set()):
         if metric is None:
             raise Refused(f"--{name} concerns replies, which are generated only for a --metric. Add one.")
     client = open_client(source, False, options, EVALUATE_OPTIONS)
     client.sides = ["base", "tuned"] if client.tuned.weights else client.sides
+    client.tuned.as_begun()  # Which refuses a run that has lost its first weights
     if metric is None:
         found = _losses(client, dataset, options)
     else:
         found = _with_metric(client, dataset, metric, output, overwrite, options)
+    digest = found.pop("digest")[:6]
+    if client.tuned.began_from_adapter:
+        found["base_is"] = "the model as the run began, with the adapter that it started from"
     if (folder := RunFolder(source)).record.exists():
         with suppress(OSError):  # The run may be on a disk that we can only read
-            data, step = with_absolute_paths(as_data(dataset)), _step_of(folder, client.tuned)
-            append_record(folder.scores, found | {"dataset": data, "step": step})
+            data = with_absolute_paths(as_data(dataset))
+            if isinstance(data, str) and data.endswith(MADE_IN_PYTHON):  # Rows in memory have no name of their own
+                data += f" ({digest})"
+            append_record(folder.scores, found | {"dataset": data, "step": _step_of(folder, client.tuned)})
     return Scores(found)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from .supervised import merge_into, new_folder, open_result
+from .supervised import inputs_of, merge_into, open_result
 from ..config import Config
 from ..config.options import MERGE_OPTIONS
 from ..config.signatures import takes
@@ -36,6 +36,7 @@ from ..folder import write_json, written_aside
 from ..inference.tuned import Tuned
 from ..machine import disk_of
 from ..model.adapters import BASE_FILE, CONFIG_FILE
+from ..targets import claimed, new_folder
 from ..ui.views import say
 
 # %% ../../nbs/commands/14_export.ipynb #37f860d0
@@ -87,21 +88,15 @@ def _write_gguf(job: _Export, converters: Path, dtype: str) -> None:
     shutil.rmtree(model)
 
 # %% ../../nbs/commands/14_export.ipynb #8431d28a
-def _to_gguf(job: _Export, converters: Path | None, dtype: str) -> str:
-    if not converters:
-        raise Refused(f"GGUF is written by llama.cpp's own converter, and none was found. {HOW_TO_GET}")
+def _to_gguf(job: _Export, converters: Path, dtype: str) -> str:
     _write_gguf(job, converters, dtype)
     return llama_server_command(job.chat, job.final / "model.gguf", job.final / "adapter.gguf" if job.rank else None)
 
 
-def _to_ollama(job: _Export, converters: Path | None, dtype: str) -> str:
-    if job.rank and not converters:
-        raise Refused(f"Ollama takes an adapter as GGUF, and llama.cpp's converter was not found. {HOW_TO_GET}")
-    files = ("model.gguf", "adapter.gguf" if job.rank else None) if converters else ("model",)
-    (job.folder / "Modelfile").write_text(modelfile(job.chat, job.tuned.continues_text, *files), encoding="utf-8")
-    if not converters:
-        say("Ollama will convert this itself, and may cut text into other tokens. --llama_cpp would avoid that.")
-    _write_gguf(job, converters, dtype) if converters else job.write_model()
+def _to_ollama(job: _Export, converters: Path, dtype: str) -> str:
+    text = modelfile(job.chat, job.tuned.continues_text, "model.gguf", "adapter.gguf" if job.rank else None)
+    (job.folder / "Modelfile").write_text(text, encoding="utf-8")
+    _write_gguf(job, converters, dtype)
     return f"ollama create {job.name} -f {shlex.quote(str(job.final / 'Modelfile'))} && ollama run {job.name}"
 
 # %% ../../nbs/commands/14_export.ipynb #5e2e347f
@@ -124,12 +119,15 @@ def _to_peft(job: _Export, original: Tuned) -> str:
     if not (original.weights and (adapter := original.base.spec.adapter)):
         raise Refused("This run trained whole weights, so it has no adapter. Use `fsdpqlora merge`.")
     write_adapter_weights(original.weights, job.folder)
-    write_json(job.folder / CONFIG_FILE, adapter | {"base_model_name_or_path": original.base.checkpoint.name})
+    write_json(job.folder / CONFIG_FILE, adapter | {"base_model_name_or_path": original.base.public_name})
     write_tokenizer(job.chat.tokenizer, original.base.checkpoint.folder, job.folder)
     write_generation_config(job.chat.tokenizer, original.base.checkpoint.folder, job.folder)
     if (original.tokenizer_folder / BASE_FILE).exists():
         shutil.copy(original.tokenizer_folder / BASE_FILE, job.folder)
-    return f"fsdpqlora chat {shlex.quote(str(job.final))}"
+    name = original.base.checkpoint.name
+    return shlex.join(
+        ["fsdpqlora", "chat", str(job.final), *["--model_name", name] * (name != original.base.public_name)]
+    )
 
 # %% ../../nbs/commands/14_export.ipynb #585243c3
 Target = Literal["gguf", "ollama", "vllm", "peft"]
@@ -161,21 +159,23 @@ def export(
     """Write the result in the form that `to` serves."""
     to, dtype = parse_value("to", to, Target), parse_value("gguf_dtype", gguf_dtype or "q8_0", GgufDtype)
     converters = find_converters(llama_cpp) if to in ("gguf", "ollama") else None
-    if (llama_cpp or gguf_dtype) and not converters and to != "gguf":
+    if to in ("gguf", "ollama") and not converters:
+        raise Refused(f"GGUF is written by llama.cpp's own converter, and none was found. {HOW_TO_GET}")
+    if (llama_cpp or gguf_dtype) and not converters:
         raise Refused("--llama_cpp and --gguf_dtype are for GGUF files, and this export writes none. Leave them out.")
     tuned, config = open_result(source, options)
     rank = plain_rank(tuned, to) if parse_value("adapter", adapter, bool) and to != "peft" else None
-    final = new_folder(target or f"{user_path(source).resolve().name}-{to}")
+    final = new_folder(target or f"{user_path(source).resolve().name}-{to}", inputs_of(source, tuned))
     if (tokenizer := tuned.tokenizer()) is None:
         raise Refused(f"{source} has no tokenizer. Copy the model's tokenizer files there.")
-    with written_aside(final) as folder, tempfile.TemporaryDirectory() as described:
-        folder.mkdir(parents=True)
+    with claimed(final), written_aside(final) as folder, tempfile.TemporaryDirectory() as described:
+        folder.mkdir(exist_ok=True)
         write_tokenizer(tokenizer, tuned.base.checkpoint.folder, Path(described))
         typed = final.relative_to(Path.cwd()) if final.is_relative_to(Path.cwd()) else final
         job = _Export(
             replace(tuned, tokenizer_folder=Path(described)), config, ChatFormat(tokenizer), folder, typed, rank
         )
-        if to in ("gguf", "ollama"):
+        if converters:
             command = (_to_gguf if to == "gguf" else _to_ollama)(job, converters, dtype)
         else:
             command = _to_vllm(job) if to == "vllm" else _to_peft(job, tuned)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .checking import plan_after_check
+from .hooks import code_digest, name_of
 from .nodes import with_own_data
 from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..config import Config, make_config
@@ -42,6 +43,12 @@ def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:
         named = f"{loss['name']}({', '.join(loss['asks'])})"
         raise Refused(
             f"This run has a loss of your own, {named}, and code is not stored. In Python, give it again as `loss`."
+        )
+    code = given and code_digest(given)
+    if loss and (name_of(given) != loss["name"] or code != loss.get("code", code)):
+        say(
+            f"The loss {name_of(given)} is not the code of {loss['name']} that this run has had so far. "
+            "Its losses before and after this step may not be comparable."
         )
     if given and not loss:
         raise Refused("This run began with no `loss`. To change its loss, start a new run with --init_adapter.")

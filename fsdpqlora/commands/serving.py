@@ -9,12 +9,14 @@ __all__ = ['MOST_REPLIES', 'Layout', 'choose_layout', 'Server', 'server_for']
 import json
 import math
 import os
-import time
+import socket
+import struct
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import count
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -27,8 +29,8 @@ from ..config.options import CHAT_OPTIONS, GENERATE_OPTIONS
 from ..config.settings import Sampling, Settings
 from ..data.tokenizer import load_tokenizer
 from ..errors import Refused
-from ..folder import RunFolder, Tail, append_record, write_json
-from ..inference.engine import Engine, Prompt
+from ..folder import RunFolder
+from ..inference.engine import Engine, Prompt, Reply
 from ..inference.generate import load_for_generation
 from ..inference.tuned import Tuned, both_sides
 from ..planning.base import Base
@@ -36,7 +38,7 @@ from ..planning.choice import Resources, choose_precision, fits
 from ..planning.forecast import forecast
 from ..planning.resources import find_resources
 from ..planning.workload import Workload
-from ..ranks import heartbeat, rank_count, this_rank
+from ..ranks import heartbeat
 from ..supervision.processes import is_alive
 from ..ui.views import raise_if_failed, say
 
@@ -95,39 +97,46 @@ def choose_layout(base: Base, config: Config, resources: Resources, rows: int, l
     return replace(spread, room=[min(spread.room[0], spread.room_beside(batch, tokens))] * cards)
 
 # %% ../../nbs/commands/10_serving.ipynb #3ae87c52
-def _requests(folder: RunFolder, caller: int) -> Iterator[tuple[dict[str, Any], Callable[..., None]]]:
-    """Each request, and a function that sends its arguments back as a line."""
-    for number in count():
-        while not (path := folder.path / f"request{number}.json").exists():
-            heartbeat(phase="generate")
-            time.sleep(0.02)
-            if not is_alive(caller):
-                return
-        file = folder.path / f"reply{number}-{this_rank()}.jsonl"
-        yield json.loads(path.read_text()), lambda file=file, **line: append_record(file, line)
+def _send(connection: Connection, **message: Any) -> None:
+    connection.send_bytes(json.dumps(message).encode())
 
 
-def _send_text(send: Callable[..., None], side: str, text: str) -> None:
-    send(side=side, text=text)
+def _send_text(connection: Connection, side: str, text: str) -> None:
+    _send(connection, side=side, text=text)
 
 
-def _serve(tuned: Tuned, settings: Settings, room: list[int], caller: int, folder: RunFolder) -> None:
+def _requests(connection: Connection, caller: int) -> Iterator[dict[str, Any]]:
+    while is_alive(caller):
+        heartbeat(phase="generate")
+        if connection.poll(0.5):
+            yield json.loads(connection.recv_bytes())
+
+
+def _serve(tuned: Tuned, settings: Settings, room: list[int], caller: int, address: bytes, folder: RunFolder) -> None:
     side = both_sides(tuned, partial(load_for_generation, settings=settings, room=room))
     tokenizer = load_tokenizer(tuned.tokenizer_folder)
-    for request, send in _requests(folder, caller):
-        for number in range(this_rank(), len(request["batches"]), rank_count()):
-            if not is_alive(caller):
-                return
-            prompts, replies = [Prompt(**prompt) for prompt in request["batches"][number]], {}
-            for name in request["sides"]:
-                engine = Engine(side(name == "tuned"), tokenizer, request["stops"], settings, tuned.base.vision)
-                on_text = partial(_send_text, send, name) if request["stream"] else None
-                with torch.inference_mode():
-                    replies[name] = engine.replies(prompts, Sampling(**request["sampling"]), on_text)
-                del engine  # Before the other side may be loaded
-            send(batch=number, replies=replies)
+    with socket.socket(socket.AF_UNIX) as own, suppress(EOFError, ConnectionError):  # The caller has gone
+        own.connect(address)
+        connection = Connection(own.detach())
+        for request in _requests(connection, caller):
+            stops, hidden, sampling = request["stops"], request["hidden"], Sampling(**request["sampling"])
+            for batch in request["batches"]:
+                prompts, replies = [Prompt(**prompt) for prompt in batch], {}
+                for name in request["sides"]:
+                    engine = Engine(side(name == "tuned"), tokenizer, stops, settings, tuned.base.vision, hidden=hidden)
+                    on_text = partial(_send_text, connection, name) if request["stream"] else None
+                    with torch.inference_mode():
+                        replies[name] = engine.replies(prompts, sampling, on_text)
+                    del engine  # Before the other side may be loaded
+                _send(connection, replies=replies)
 
 # %% ../../nbs/commands/10_serving.ipynb #48baacb8
+def _is_ours(peer: socket.socket) -> bool:
+    """Whether a process of this user is at the other end."""
+    _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user == os.geteuid()
+
+
 @dataclass
 class Server:
     """A loaded model."""
@@ -135,33 +144,43 @@ class Server:
     folder: RunFolder
     key: Any  # What is loaded, and how
     layout: Layout
-    requests: int = 0
+    listener: socket.socket
+    ranks: list[Connection] = field(default_factory=list)
 
     def ask(
         self, batches: list[list[Prompt]], on_text: Callable[[str, str], None] | None, **request: Any
-    ) -> Iterator[dict[str, str]]:
+    ) -> Iterator[dict[str, Reply]]:
         """For each prompt, the reply of each of the request's `sides`. `on_text` hears a side and a piece of text."""
-        number, self.requests, path = self.requests, self.requests + 1, self.folder.path
-        plain = [[asdict(prompt) for prompt in batch] for batch in batches]
-        write_json(path / f"request{number}.json", request | {"batches": plain, "stream": bool(on_text)})
-        tails = [Tail(path / f"reply{number}-{rank}.jsonl") for rank in range(self.layout.settings.world_size)]
-        for wanted in range(len(batches)):
-            line = next(line for line in self._lines(tails[wanted % len(tails)], on_text) if "batch" in line)
-            yield from (
-                dict(zip(line["replies"], own, strict=True)) for own in zip(*line["replies"].values(), strict=True)
-            )
+        self._accept()
+        for number, rank in enumerate(self.ranks):
+            share = [list(map(asdict, batch)) for batch in batches[number :: len(self.ranks)]]
+            with suppress(ConnectionError):  # Waiting for its reply will tell why
+                _send(rank, **request, batches=share, stream=bool(on_text))
+        for number in range(len(batches)):
+            while "text" in (message := self._receive(self.ranks[number % len(self.ranks)])) and on_text:
+                on_text(message["side"], message["text"])
+            for own in zip(*message["replies"].values(), strict=True):
+                yield {side: Reply(*reply) for side, reply in zip(message["replies"], own, strict=True)}
 
-    def _lines(self, tail: Tail, on_text: Callable[[str, str], None] | None) -> Iterator[dict[str, Any]]:
-        is_live = True
-        while is_live:
-            is_live = self.folder.is_live()
-            for line in tail.new_records():
-                if on_text and "text" in line:
-                    on_text(line["side"], line["text"])
-                yield line
-            time.sleep(0.01)
-        raise_if_failed(self.folder)
-        raise KeyboardInterrupt
+    def _accept(self) -> None:
+        while len(self.ranks) < self.layout.settings.world_size:
+            self._wait_for(self.listener)
+            with self.listener.accept()[0] as peer:
+                self.ranks += [Connection(peer.detach())] if _is_ours(peer) else []
+        self.listener.close()
+
+    def _receive(self, rank: Connection) -> dict[str, Any]:
+        while True:
+            self._wait_for(rank)
+            with suppress(EOFError, OSError):
+                return json.loads(rank.recv_bytes())
+            self._wait_for()  # The rank has gone, and the supervisor will say why
+
+    def _wait_for(self, *readable: Any) -> None:
+        while not wait(readable, 0.1):
+            if not self.folder.is_live():
+                raise_if_failed(self.folder)
+                raise KeyboardInterrupt
 
 # %% ../../nbs/commands/10_serving.ipynb #544bee65
 _servers: list[Server] = []  # The latest, if any
@@ -171,7 +190,7 @@ def server_for(tuned: Tuned, config: Config, rows: int, least: int, tokens: int)
     """A server for `rows` prompts that grow to `tokens`, in batches of at least `least`."""
     weights = tuned.weights and (tuned.weights, tuned.weights.stat().st_mtime_ns)
     options = {name: getattr(config, name) for name in GENERATE_OPTIONS if name not in ("model_name", *CHAT_OPTIONS)}
-    key = build_ahead(tuned.base, config), weights, tuned.base.spec.pictures, options
+    key = build_ahead(tuned.base, config), weights, tuned.base.spec, tuned.tokenizer_folder, options
     for server in _servers:
         if server.key == key and server.folder.is_live() and (config.force or server.layout.holds(least, tokens)):
             return server
@@ -184,6 +203,10 @@ def server_for(tuned: Tuned, config: Config, rows: int, least: int, tokens: int)
     check = self_checked(resources, config, paths_to_check(settings, replace(config, compile=False))).check
     for line in check.lines(config):
         say(line)
-    task = partial(_serve, tuned, replace(settings, plain_paths=check.turned_off(config)), layout.room, os.getpid())
-    _servers[:] = [Server(start_supervised(task, launch_spec), key, layout)]
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("")  # The kernel gives it a name that is no file
+    listener.listen()
+    settings = replace(settings, plain_paths=check.turned_off(config))
+    task = partial(_serve, tuned, settings, layout.room, os.getpid(), listener.getsockname())
+    _servers[:] = [Server(start_supervised(task, launch_spec), key, layout, listener)]
     return _servers[0]

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from .checking import plan_after_check
-from .hooks import Portable, name_of
+from .hooks import Portable, code_digest, name_of
 from .nodes import lead, node_launch_spec, with_own_data
 from .worker import training_task
 from ..config import Config
-from ..config.files import as_data, is_mix
+from ..config.files import as_data, is_mix, options_text
 from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
 from ..data.corpus import KEPT_IMAGES, MASK_RULES
 from ..data.images import image_root
@@ -29,7 +29,7 @@ from ..data.preferences import asks_of
 from ..data.saving import write_tokenizer
 from ..data.sources import with_absolute_paths
 from ..errors import Damaged, Refused, user_path
-from ..folder import RUN_FORMAT, RunFolder, write_record, written_aside
+from ..folder import PRIVATE_FOLDER, RUN_FORMAT, RunFolder, write_record, written_aside
 from ..inference.samples import sample_prompts
 from ..machine import home, library_versions
 from ..model.adapters import file_name
@@ -52,6 +52,7 @@ from ..planning.job import Job, prepare
 from ..planning.plan import Plan
 from ..planning.resources import find_resources
 from ..supervision.supervisor import start_supervisor
+from ..targets import checked_target
 from ..training.checkpoints import saved_steps
 from ..ui.views import show_table
 from ..weights.writer import write_tensors
@@ -139,13 +140,13 @@ def keep_rows(job: Job, folder: RunFolder) -> None:
         if rows is not None:
             remove(folder.checkpoints / name)
             with written_aside(folder.checkpoints / name) as aside:
-                aside.mkdir()
+                aside.mkdir(mode=PRIVATE_FOLDER)
                 for file in rows.path.iterdir():
                     shutil.copy2(file, aside)
     for corpus in filter(None, (job.corpus, job.held_out) if job.base.vision else ()):
         for name in chain.from_iterable(map(corpus.images, range(len(corpus)))):
             if Path(name).parent == home() / "images":  # It came inside the data, so it exists nowhere else
-                (folder.checkpoints / KEPT_IMAGES).mkdir(exist_ok=True)
+                (folder.checkpoints / KEPT_IMAGES).mkdir(PRIVATE_FOLDER, exist_ok=True)
                 shutil.copy(name, folder.checkpoints / KEPT_IMAGES)
 
 # %% ../../nbs/commands/05_starting.ipynb #09e0731d
@@ -179,7 +180,7 @@ def _write_repeat(plan: Plan, folder: RunFolder) -> None:
         if options[name] and os.path.exists(os.path.expanduser(options[name])):
             options[name] = str(user_path(options[name]))
     with publishing(folder) as aside:
-        Config(**options).save(aside / "repeat.yaml")
+        (aside / "repeat.yaml").write_text(options_text(Config(**options).pinned()), encoding="utf-8")
 
 # %% ../../nbs/commands/05_starting.ipynb #7537ec55
 def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
@@ -187,9 +188,8 @@ def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     config, settings, base = Config(**_recorded_options(plan.job)), plan.settings, plan.job.base
     asked = plan.job.config
     loss, callbacks = asked.loss and Portable(asked.loss), list(map(Portable, asked.callbacks or ()))
-    folder.update(
-        loss=loss and {"name": name_of(loss), "asks": sorted(asks_of(loss))}, callbacks=list(map(name_of, callbacks))
-    )
+    described = loss and {"name": name_of(loss), "asks": sorted(asks_of(loss)), "code": code_digest(asked.loss)}
+    folder.update(loss=described, callbacks=list(map(name_of, callbacks)))
     job = with_own_data(
         replace(config, loss=loss, callbacks=callbacks),
         base,
@@ -238,6 +238,7 @@ def _replacing(folder: RunFolder, record: dict[str, Any]) -> Iterator[None]:
 def start_run(config: Config) -> RunFolder:
     """Plan a new run and start it in the background."""
     folder = RunFolder(config.output_dir)
+    checked_target(config.output_dir, "output_dir")
     check_folder(folder, config.overwrite)
     resources = find_resources(config)
     job = prepare(config, ranks=resources.ranks(config))

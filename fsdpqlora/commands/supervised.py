@@ -4,12 +4,10 @@
 
 # %% auto #0
 __all__ = ['Into', 'Dtype', 'command_config', 'open_source', 'launch_spec_that_fits', 'build_ahead', 'quantize', 'open_result',
-           'new_folder', 'merge_into', 'merge']
+           'inputs_of', 'merge_into', 'merge']
 
 # %% ../../nbs/commands/09_supervised.ipynb #dda1d76f
-import glob
 import math
-import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +31,7 @@ from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
 from ..planning.workload import Workload
 from ..supervision.processes import LaunchSpec
+from ..targets import Inputs, claimed, new_folder
 from ..ui.views import say
 from ..weights.prequantized import saved_format
 from ..weights.store import damaged_files, is_whole
@@ -108,15 +107,9 @@ def open_result(source: str | Path, options: dict[str, Any]) -> tuple[Tuned, Con
     return tuned, replace(config, device="cpu")
 
 
-def new_folder(target: str | Path) -> Path:
-    """A place for a result, where nothing would be lost."""
-    if (folder := user_path(target).resolve()).exists() and (folder.is_file() or any(folder.iterdir())):
-        raise Refused(f"{folder} exists and is not empty. Remove it, or name a new folder as the target.")
-    if not (above := next(path for path in folder.parents if path.exists())).is_dir():
-        raise Refused(f"{above} is a file, so it cannot hold a folder. Choose another place.")
-    if folder.is_mount():  # The result is written beside it, and then renamed
-        raise Refused(f"{folder} is the root of a volume. Choose a new folder in it.")
-    return folder
+def inputs_of(source: str | Path, tuned: Tuned) -> Inputs:
+    """The folders that a result is made from."""
+    return {user_path(source): "the source", tuned.base.checkpoint.folder: "the base model"}
 
 # %% ../../nbs/commands/09_supervised.ipynb #641b5563
 def merge_into(tuned: Tuned, folder: Path, into: str, dtype: str, config: Config) -> Path:
@@ -135,11 +128,8 @@ def merge_into(tuned: Tuned, folder: Path, into: str, dtype: str, config: Config
     if need > free and not config.force:
         raise Refused(f"The merged model needs {gib(need)}, but its disk has {gib(free)} free. Choose a larger disk.")
     launch_spec = _streaming_launch_spec(tuned.base, config, find_resources(config), 1, builds=into == "dequantized")
-    try:
+    with claimed(folder):
         run_supervised(partial(_merge_task, tuned, folder, into, name), launch_spec)
-    finally:
-        for unfinished in folder.parent.glob(f".{glob.escape(folder.name[:50])}.{'[0-9a-f]' * 8}.part"):
-            shutil.rmtree(unfinished)
     return folder
 
 
@@ -162,4 +152,4 @@ def merge(
     """Write a run or an adapter, merged into its base, as a transformers folder. `auto` keeps the base's type."""
     into, dtype = parse_value("into", into, Into), parse_value("dtype", dtype, Dtype)
     tuned, config = open_result(source, options)
-    return merge_into(tuned, new_folder(target), into, dtype, config)
+    return merge_into(tuned, new_folder(target, inputs_of(source, tuned)), into, dtype, config)

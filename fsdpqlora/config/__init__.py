@@ -14,8 +14,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from .files import options_text, read_options
-from .values import parse_fields, parse_value, unknown_option
+from .files import read_options, write_options
+from .values import parse_fields, parse_value, refusing_unknown, unknown_option
 from ..errors import Refused, user_path
 
 # %% ../../nbs/config/01_config.ipynb #d9eef4af
@@ -63,6 +63,7 @@ WeightSource = Literal["auto", "resident", "gathered", "streamed"]
 Strategy = Literal["full_shard", "shard_grad_op", "ddp", "hybrid_full_shard", "hybrid_shard_grad_op"]
 
 # %% ../../nbs/config/01_config.ipynb #03f2d1cf
+@refusing_unknown
 @dataclass
 class Config:
     """Everything that a user can set."""
@@ -226,10 +227,13 @@ class Config:
         """The options in a YAML file, with `options` on top."""
         return make_config("", config=path, **options)
 
+    def pinned(self) -> dict[str, Any]:
+        """Every option that affects learning, and any other that is not at its default."""
+        return {name: value for name, value in vars(self).items() if name in LEARNING or not _is_default(name, value)}
+
     def save(self, path: str | Path) -> None:
-        """Write a YAML file with every option that affects learning, and any other that is not at its default."""
-        given = {name: value for name, value in vars(self).items() if name in LEARNING or not _is_default(name, value)}
-        user_path(path).write_text(options_text(given), encoding="utf-8")
+        """Write those options to a YAML file: a new one, or one that was saved so and not edited since."""
+        write_options(path, self.pinned())
 
 # %% ../../nbs/config/01_config.ipynb #ed6e56fa
 _NEEDS_VALIDATION = "needs rows to validate on. Add --eval_dataset or --eval_fraction."

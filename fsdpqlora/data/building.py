@@ -36,7 +36,7 @@ from .preferences import asks_of, wanted_kind
 from .sources import is_dummy, is_path, parts_of, read_examples
 from .tokenizer import chat_options
 from ..errors import Refused, user_path
-from ..folder import file_digest, write_record, written_aside
+from ..folder import PRIVATE_FOLDER, file_digest, write_record, written_aside
 from ..machine import home
 
 # %% ../../nbs/data/15_building.ipynb #b66e9642
@@ -137,7 +137,7 @@ def build_corpus(
     if not path.exists():
         try:
             with written_aside(path) as aside:
-                aside.mkdir(parents=True)
+                aside.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
                 _write(aside, rows, tally, config, added)
         except OSError as error:
             if not path.exists():  # Otherwise another run wrote the same corpus first

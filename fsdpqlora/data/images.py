@@ -22,7 +22,7 @@ from torch import Tensor
 from ..config import Config
 from .turns import IMAGE, Message
 from ..errors import Refused, RunFailed
-from ..folder import written_aside
+from ..folder import PRIVATE_FOLDER, written_aside
 from ..machine import home
 
 # %% ../../nbs/data/03_images.ipynb #94a08951
@@ -54,7 +54,7 @@ def image_path(image: Any, root: Path) -> str:
         if isinstance(image, str) and image.startswith("data:"):
             image = base64.b64decode(image.partition(",")[2])
         if isinstance(image, bytes):
-            (home() / "images").mkdir(parents=True, exist_ok=True)
+            (home() / "images").mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             content, image = image, home() / "images" / xxhash.xxh3_128_hexdigest(image)
             with written_aside(image) as aside:
                 aside.write_bytes(content)

@@ -11,6 +11,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig
+
 from .images import PROCESSOR_FILES
 from .templates import ChatTemplate, Renderer, in_form
 from .tokenizer import Template, chat_options, start_jinja, template_digest
@@ -52,7 +54,8 @@ def standalone_template(tokenizer: Any) -> Template:
 
 # %% ../../nbs/data/25_saving.ipynb #bb464849
 def _portable_config(saved: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    config = {key: value for key, value in saved.items() if key not in ("backend", "is_local", "local_files_only")}
+    left_out = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
+    config = {key: value for key, value in saved.items() if key not in left_out}
     extra, named = config.pop("extra_special_tokens", None), config.pop("model_specific_special_tokens", None)
     config |= {"additional_special_tokens": extra} if extra and isinstance(extra, list) else {}
     config |= {"extra_special_tokens": named or extra} if named or extra and isinstance(extra, dict) else {}
@@ -89,10 +92,13 @@ def write_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:
 # %% ../../nbs/data/25_saving.ipynb #8b451d47
 def write_generation_config(tokenizer: Any, source: Path, folder: Path) -> None:
     """Save that of the model in `source`, with every stop token that training taught."""
-    file = source / "generation_config.json"
-    config = read_json(file) if file.exists() else {}
-    known = config.get("eos_token_id") or []
-    stops = set(known if isinstance(known, list) else [known])
+    if (file := source / "generation_config.json").exists():
+        config = read_json(file)
+    else:  # transformers then goes by the model's config, which the file that we write would hide
+        fields = read_json(source / "config.json")
+        config = GenerationConfig.from_model_config(fields).to_diff_dict()
+    known = config.get("eos_token_id")
+    stops = {token for token in (known if isinstance(known, list) else [known]) if token is not None}
     if tokenizer is not None:
         stops |= ChatTemplate(tokenizer).stop_ids
     config |= {"eos_token_id": sorted(stops) or None, "_from_model_config": False}

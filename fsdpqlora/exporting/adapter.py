@@ -60,7 +60,7 @@ def write_plain_adapter(tuned: Tuned, folder: Path, rank: int) -> None:
     with (folder / WEIGHTS_FILE).open("wb") as file:
         write_tensors(file, specs, factors())
     kept = {key: adapter[key] for key in adapter.keys() & {"target_modules", "fan_in_fan_out"}}
-    named = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": tuned.base.checkpoint.name}
+    named = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": tuned.base.public_name}
     write_json(folder / CONFIG_FILE, named | kept | {"r": rank, "lora_alpha": rank})
 
 # %% ../../nbs/exporting/03_adapter.ipynb #caa7e4d6

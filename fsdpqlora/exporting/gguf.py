@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ..data.masks import ChatFormat
 from ..errors import Refused, RunFailed, user_path
+from ..spelling import block_quote
 
 # %% ../../nbs/exporting/05_gguf.ipynb #e9cea805
 MODEL_CONVERTER, ADAPTER_CONVERTER = "convert_hf_to_gguf.py", "convert_lora_to_gguf.py"
@@ -41,7 +42,9 @@ def convert(script: Path, *arguments: object) -> None:
         said = "\n".join(ended.stderr.strip().splitlines()[-3:])[-600:]
         lacking = "Run: pip install sentencepiece" if "'sentencepiece'" in said else "Install what it lacks."
         hint = lacking if "ModuleNotFoundError" in said else "A newer llama.cpp may know this model."
-        raise RunFailed(f"llama.cpp's {script.name} ended with status {ended.returncode}:\n{said}\n{hint}", "converter")
+        raise RunFailed(
+            f"llama.cpp's {script.name} ended with status {ended.returncode}:\n{block_quote(said)}\n{hint}", "converter"
+        )
 
 # %% ../../nbs/exporting/05_gguf.ipynb #76ebc247
 def llama_server_command(chat: ChatFormat, model: Path, adapter: Path | None) -> str:

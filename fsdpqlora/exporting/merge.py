@@ -237,7 +237,9 @@ def _model_config(merger: Merger, dtype: str) -> dict[str, Any]:
         if kinds := getattr(merger.model.config.get_text_config(), "layer_types", None):
             text["layer_types"] = kinds  # The file may have left them to be worked out from a block's number
     for fields in (config, text):
-        fields.pop("quantization_config", None)
+        # The base's own code is not copied, since transformers has the class, and its path is nobody else's business
+        for name in ("quantization_config", "auto_map", "_name_or_path"):
+            fields.pop(name, None)
         fields |= dict.fromkeys({"dtype"} | fields.keys() & {"torch_dtype"}, dtype) | {
             "tie_word_embeddings": is_tied(merger.model)
         }

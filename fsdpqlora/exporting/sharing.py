@@ -10,26 +10,26 @@ import html
 import json
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
 from ..config import Config
+from ..config.values import parse_value
 from ..errors import Refused
 from .adapter import write_adapter_weights
-from ..folder import RunFolder, Tail, best_step
+from ..folder import RunFolder, Tail, best_step, result_step
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
-from ..ownership import has_result, result_files, written_list
+from ..ownership import has_result, own_results, result_files, written_list
+from ..planning.base import public_name
 from ..training.results import newest_adapter
+from ..ui.views import say
 
 # %% ../../nbs/exporting/02_sharing.ipynb #b6abdbd0
 _SHOWN = ["train_type", "context_length", "optimizer", "lr", "lr_scheduler", "wd"]
 _SHOWN_OF_ADAPTER = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"]
-
-
-def _public(name: str) -> str:
-    return Path(name).name if Path(name).is_absolute() else name
 
 
 def model_card(folder: RunFolder, step: int) -> str:
@@ -40,7 +40,7 @@ def model_card(folder: RunFolder, step: int) -> str:
     is_adapter = Config(**config).has_adapter
     listed = config["dataset"] if isinstance(config["dataset"], list) else [config["dataset"]]
     sources = [one["path"] if isinstance(one, dict) else one for one in listed]
-    facts = {"Base model": _public(config["model_name"]), "Data": ", ".join(map(_public, sources))}
+    facts = {"Base model": public_name(config["model_name"]), "Data": ", ".join(map(public_name, sources))}
     facts |= {"Rows": record["data"]["rows"], "Rows per step": record["rows_per_step"], "Steps": steps[-1]["step"]}
     facts |= {"Precision": record["plan"]["settings"]["precision"]} | {
         name: config[name] for name in _SHOWN + _SHOWN_OF_ADAPTER * is_adapter
@@ -76,17 +76,22 @@ def _upload(file: Path) -> CommitOperationAdd:
     if file.name not in (CONFIG_FILE, "config.json"):
         return CommitOperationAdd(file.name, file)
     fields = json.loads(file.read_text())
-    fields |= {key: _public(fields[key]) for key in fields.keys() & {"base_model_name_or_path", "_name_or_path"}}
+    fields |= {key: public_name(fields[key]) for key in fields.keys() & {"base_model_name_or_path", "_name_or_path"}}
     return CommitOperationAdd(file.name, json.dumps(fields, indent=1).encode())
 
 
-def push_to_hub(folder: RunFolder, name: str, private: bool = True, weights: Path | None = None) -> str:
-    """Upload a run's result to the repository `name`, and return its address. `weights` replaces its adapter's."""
+def push_to_hub(folder: RunFolder, name: str, private: bool = True, replacing: Sequence[Path] = ()) -> str:
+    """Upload a run's result, with any files `replacing` its own, and return the address."""
     if not has_result(folder):
         raise Refused(f"{folder.path} has no result yet. Let the run finish, or stop it.")
     ours = {"README.md", *written_list(folder)}  # Edited or not. A `config.json` beside an adapter is somebody else's
     files = {file.name: file for file in result_files(folder) if file.name in ours or ours == {"README.md"}}
-    operations = list(map(_upload, (files | ({weights.name: weights} if weights else {})).values()))
+    files |= {file.name: file for file in replacing}
+    operations, private = list(map(_upload, files.values())), parse_value("private", private, bool)
+    say(
+        f"Uploading {', '.join(files)} to {name}, which is {'private' if private else 'public'}. "
+        "The card names the data's file, and the tokenizer holds any system prompt of training."
+    )
     try:
         repository = HfApi().create_repo(name, private=private, exist_ok=True)
         if private and not HfApi().model_info(repository.repo_id).private:
@@ -107,5 +112,8 @@ def push_step(folder: RunFolder, step: int | str, name: str, private: bool = Tru
     if not folder.read_training()["adapter"]:
         raise Refused("A step of whole weights must be merged before it is uploaded. Use `fsdpqlora merge --step`.")
     with tempfile.TemporaryDirectory(dir=folder.logs) as aside:
-        write_adapter_weights(newest_adapter(folder.path, step)[1], Path(aside))
-        return push_to_hub(folder, name, private, Path(aside, WEIGHTS_FILE))
+        write_adapter_weights(checkpoint := newest_adapter(folder.path, step)[1], Path(aside))
+        number = int(checkpoint.name.removeprefix("step-")) if checkpoint.is_dir() else result_step(folder)
+        if folder.path / "README.md" in own_results(folder):  # A card that the user has edited goes up as it is
+            Path(aside, "README.md").write_text(model_card(folder, number), encoding="utf-8")
+        return push_to_hub(folder, name, private, list(Path(aside).iterdir()))

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from ..data.repairs import split_thought
 from ..errors import Refused, RunFailed
+from ..spelling import block_quote
 
 # %% ../../nbs/inference/04_metrics.ipynb #4bddc2b2
 def exact_match(reply: str, reference: str) -> bool:
     """Whether the two have the same words."""
-    return split_thought(reply)[1].split() == split_thought(reference)[1].split()
+    return reply.split() == reference.split()
 
 
 def _last_number(text: str) -> Decimal | None:
@@ -34,10 +34,10 @@ def _last_number(text: str) -> Decimal | None:
 
 def last_number(reply: str, reference: str) -> bool:
     """Whether the two end on the same number."""
-    wanted = _last_number(split_thought(reference)[1])
+    wanted = _last_number(reference)
     if wanted is None:
         raise Refused("its reference has no number. Choose another --metric.")
-    return _last_number(split_thought(reply)[1]) == wanted
+    return _last_number(reply) == wanted
 
 
 METRICS = {"exact_match": exact_match, "last_number": last_number}
@@ -62,7 +62,10 @@ def score_reply(metric: Metric, reply: str, reference: str | None, row: Any, ori
     except Refused as refusal:
         raise Refused(f"In {origin}, {refusal}") from None
     except Exception as error:
-        raise RunFailed(f"Your metric raised {error!r} on {origin}. The replies are kept.", "user_code") from error
+        said = block_quote(f"{type(error).__name__}: {error}")
+        raise RunFailed(
+            f"Your metric raised an error on {origin}. The replies are kept.\n{said}", "user_code"
+        ) from error
     if not isinstance(score, Real | np.bool_) or not math.isfinite(score):
         raise Refused(f"Your metric gave {score!r:.80} on {origin}. Return a finite number, or true or false.")
     return float(score)

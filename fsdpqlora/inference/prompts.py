@@ -24,7 +24,9 @@ from ..data.processors import expanded
 from ..data.sources import read_examples
 from ..data.turns import column_key
 from ..errors import Refused
+from .answers import framing_ids, reply_text
 from .engine import Prompt
+from ..planning.base import Base
 
 # %% ../../nbs/inference/03_prompts.ipynb #47d77dfa
 def conversation_prompt(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
@@ -61,13 +63,16 @@ def typed_prompt(
     return conversation_prompt(example, chat, vision, Path.cwd())
 
 # %% ../../nbs/inference/03_prompts.ipynb #4a6aebfe
-def check_positions(prompts: list[Prompt], new_tokens: int, positions: int | None) -> None:
-    """Refuse prompts that leave no room for their replies."""
-    if positions and (longest := max(len(prompt.ids) for prompt in prompts)) + new_tokens > positions:
+def check_positions(prompts: list[Prompt], new_tokens: int, base: Base, tuned_on: Any = None) -> None:
+    """Refuse prompts that leave no room for their replies. `tuned_on` is the context of training."""
+    longest = max(len(prompt.ids) for prompt in prompts)
+    if base.positions and longest + new_tokens > base.positions:
         raise Refused(
-            f"This model knows only {positions} positions, and a prompt of {longest} tokens may get {new_tokens} more. "
-            "Shorten the prompt or --max_new_tokens."
+            f"This model knows only {base.positions} positions, and a prompt of {longest} tokens may get {new_tokens} "
+            "more. Shorten the prompt or --max_new_tokens."
         )
+    if (limit := base.longest_context or 0) > 1 and longest >= max(limit, tuned_on if isinstance(tuned_on, int) else 0):
+        raise Refused(f"This model was made for {limit} positions, and a prompt has {longest} tokens. Shorten it.")
 
 # %% ../../nbs/inference/03_prompts.ipynb #7237bdd9
 def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[Example, list[str]]:
@@ -96,9 +101,7 @@ def _held_back(example: Example, chat: ChatFormat) -> tuple[Example, str | None]
     if last.get("tool_calls"):
         text, spans = chat.replies(replace(example, messages=[*earlier, last | {"train": True}]))
         ids = chat.tokenizer(text[slice(*spans[-1])], add_special_tokens=False).input_ids
-        reference = chat.tokenizer.decode(
-            [token for token in ids if token not in chat.stop_ids], skip_special_tokens=True
-        )
+        reference = reply_text(ids, chat.tokenizer, framing_ids(chat) | chat.stop_ids)
     return replace(example, messages=earlier), reference
 
 
@@ -107,7 +110,7 @@ def _held_back_tokens(ids: list[int], trained: list[bool], chat: ChatFormat) -> 
     if not starts:
         return ids, None
     reply = [token for token, is_trained in zip(ids[starts[-1] :], trained[starts[-1] :], strict=True) if is_trained]
-    return ids[: starts[-1]], chat.tokenizer.decode(reply, skip_special_tokens=True)
+    return ids[: starts[-1]], reply_text(reply, chat.tokenizer, framing_ids(chat) | chat.stop_ids)
 
 # %% ../../nbs/inference/03_prompts.ipynb #624d7fdd
 @dataclass

@@ -16,6 +16,7 @@ from ..data.batching import Schedule
 from ..data.masks import ChatFormat
 from ..data.tokenizer import load_tokenizer
 from ..folder import RunFolder, append_record
+from .answers import framing_ids
 from .engine import Engine, Prompt
 from .prompts import check_positions, typed_prompt
 from ..model.adapters import set_dropout
@@ -27,15 +28,15 @@ from ..training.loss import is_packed
 from ..training.state import TrainingState
 
 # %% ../../nbs/inference/05_samples.ipynb #12724fd9
-def sample_prompts(job: Job, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int]]:
-    """The prompts for some texts or conversations, and the ids that end a reply."""
+def sample_prompts(job: Job, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int], set[int]]:
+    """The prompts for some texts or conversations, the ids that end a reply, and those that it leaves out."""
     chat = ChatFormat(job.as_trained(job.tokenizer()), job.day)
-    prompts = [typed_prompt(one, chat, job.is_plain_text) for one in typed]
-    check_positions(prompts, new_tokens, job.base.positions)
-    return prompts, chat.stop_ids
+    prompts = [replace(typed_prompt(one, chat, job.is_plain_text), number=number) for number, one in enumerate(typed)]
+    check_positions(prompts, new_tokens, job.base, job.config.context_length)
+    return prompts, chat.stop_ids, framing_ids(chat)
 
 # %% ../../nbs/inference/05_samples.ipynb #89fd1d01
-Request = tuple[list[Prompt], set[int], Sampling]
+Request = tuple[list[Prompt], set[int], set[int], Sampling]
 
 
 def sample_request(job: Job, typed: list[Any], sampling: Sampling) -> Request:
@@ -45,12 +46,12 @@ def sample_request(job: Job, typed: list[Any], sampling: Sampling) -> Request:
 
 def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[str]:
     """The replies to a request. Every rank must call this."""
-    prompts, stops, sampling = request
+    prompts, stops, hidden, sampling = request
     if sampling.temperature and sampling.seed is None:  # Or the ranks would draw different tokens
         sampling = replace(sampling, seed=from_rank_0(random.getrandbits(63)))
     model, attention = trainer.model, attention_name(trainer.model)
     tokenizer = load_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder, job.base.checkpoint.folder)
-    engine = Engine(model, tokenizer, stops, trainer.settings, is_sharded=rank_count() > 1)
+    engine = Engine(model, tokenizer, stops, trainer.settings, is_sharded=rank_count() > 1, hidden=hidden)
     # As many as have the tokens of a micro-batch, which the plan has room for
     size = max(1, trainer.settings.tokens_per_pass // (max(len(one.ids) for one in prompts) + sampling.max_new_tokens))
     heartbeat(phase="evaluate")
@@ -59,7 +60,9 @@ def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[
         set_attention(model, "eager" if caps_attention(model) else "sdpa")
     try:
         return [
-            text for at in range(0, len(prompts), size) for text in engine.replies(prompts[at : at + size], sampling)
+            reply.text
+            for at in range(0, len(prompts), size)
+            for reply in engine.replies(prompts[at : at + size], sampling)
         ]
     finally:
         set_attention(model, attention)

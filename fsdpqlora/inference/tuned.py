@@ -8,7 +8,9 @@ __all__ = ['Tuned', 'read_joined', 'set_adapter', 'both_sides', 'base_of_run', '
 # %% ../../nbs/inference/00_tuned.ipynb #f7815139
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +34,7 @@ from ..model.vocabulary import TokenRows
 from ..ownership import has_result, replaced_run
 from ..parallel.assembly import assemble
 from ..planning.base import Base, open_base
-from ..training.checkpoints import kept_step, trained_tensors
+from ..training.checkpoints import hold, kept_step, saved_steps, trained_tensors
 from ..training.results import check_result, newest_adapter, unsaved_work
 from ..weights.shards import Checkpoint, open_checkpoint
 
@@ -72,6 +74,19 @@ class Tuned:
         spec = replace(self.base.spec, adapter=None, whole=[], order=[])
         return replace(self, base=replace(self.base, spec=spec), weights=None)
 
+    @property
+    def began_from_adapter(self) -> bool:
+        """Whether it is a run that continued an adapter."""
+        return bool(self.trained_with.get("init_adapter"))
+
+    def as_begun(self) -> "Tuned":
+        """The model before the run's first step."""
+        if not self.began_from_adapter:
+            return self.without_tuning()
+        for weights in RunFolder(self.tokenizer_folder).checkpoints.glob("initial*"):
+            return replace(self, weights=weights)
+        raise Refused("The run has lost its first weights, which are its base. Export it --to peft, and use that.")
+
     def load(self, settings: Settings, pack: bool = True) -> PreTrainedModel:
         """This rank's part of the model."""
         pack = pack and self.base.size.packed
@@ -99,11 +114,11 @@ def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callab
     loaded: dict[bool, PreTrainedModel] = {}
 
     def side(is_tuned: bool) -> PreTrainedModel:
-        if (key := is_tuned or not tuned.base.spec.whole) not in loaded:
+        if (key := is_tuned or not (tuned.base.spec.whole or tuned.began_from_adapter)) not in loaded:
             loaded.clear()
             gc.collect()
-            loaded[key] = load(tuned if key else tuned.without_tuning())
-        set_adapter(loaded[key], is_tuned)
+            loaded[key] = load(tuned if key else tuned.as_begun())
+        set_adapter(loaded[key], is_tuned or tuned.began_from_adapter)
         return loaded[key]
 
     return side
@@ -137,8 +152,24 @@ def _of_run(folder: RunFolder, model_name: str | None, step: int | str | None) -
     if not weights:
         earlier = f" The run that it replaces is in {replaced_run(folder)}." * replaced_run(folder).exists()
         raise Refused(f"{folder.path} has no result or checkpoint yet. Let it train, or resume it.{earlier}")
+    held = hold(weights) if weights.parent == folder.checkpoints else None
     base, data = base_of_run(record, model_name), record["data"]
-    return Tuned(base, weights, folder.path, record["config"], data["plain_text"], data.get("shared", {}))
+    tuned = Tuned(base, weights, folder.path, record["config"], data["plain_text"], data.get("shared", {}))
+    if held:
+        weakref.finalize(tuned, held.close)
+    return tuned
+
+
+def _of_live_run(folder: RunFolder, model_name: str | None, step: int | str | None) -> Tuned:
+    """`_of_run`, tried again if the run deleted the checkpoint between our choosing it and holding it."""
+    while True:
+        before = saved_steps(folder.checkpoints)
+        with suppress(FileNotFoundError):
+            tuned = _of_run(folder, model_name, step)
+            if tuned.weights and tuned.weights.exists():
+                return tuned
+        if saved_steps(folder.checkpoints) == before:
+            return _of_run(folder, model_name, step)
 
 # %% ../../nbs/inference/00_tuned.ipynb #ff2e068f
 def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tuned:
@@ -151,7 +182,7 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
     if RunFolder(source).record.exists():
         if kept_as:
             raise Refused(f"A run knows its own --{next(iter(kept_as))}. Leave that option out.")
-        return _of_run(RunFolder(source), model_name, options.get("step"))
+        return _of_live_run(RunFolder(source), model_name, options.get("step"))
     kept_step(RunFolder(source), options.get("step"))  # Which refuses a step of what is not a run
     if (RunFolder(source).path / "written.json").exists() and not kept_as:
         print(f"{RunFolder(source).record} is missing, so this goes by the result's own files.", file=sys.stderr)

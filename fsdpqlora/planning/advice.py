@@ -103,7 +103,10 @@ def _card_choices(resources: Resources) -> Iterator[str | None]:
     yield None
     if resources.gpus:
         sizes = product([count for count in (1, 2, 4, 8) if count >= len(resources.gpus)], (12, 16, 24, 48, 80, 141))
-        yield from (f"{count}x{size}" for count, size in sorted(sizes, key=lambda pair: (math.prod(pair), pair)))
+        # A card that is sold as 16 GB has somewhat less free, and its owner has no use for the advice to get one
+        owned = len(resources.gpus), 1.1 * max(gpu.memory for gpu in resources.gpus) / GIB
+        larger = (pair for pair in sizes if pair[0] > owned[0] or pair[1] > owned[1])
+        yield from (f"{count}x{size}" for count, size in sorted(larger, key=lambda pair: (math.prod(pair), pair)))
 
 
 def other_machine(job: Job, resources: Resources) -> list[Changes]:

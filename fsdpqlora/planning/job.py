@@ -8,20 +8,24 @@ __all__ = ['chosen_tokenizer', 'Job', 'with_data', 'new_job', 'prepare']
 # %% ../../nbs/planning/10_job.ipynb #4cd38652
 from dataclasses import dataclass, fields, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..config import Config
+from ..config.options import COLUMN_OPTIONS
 from ..data.batching import Schedule, make_schedule
 from ..data.building import build_corpora
+from ..data.columns import with_run_columns
 from ..data.corpus import Corpus
 from ..data.fitting import with_fitting_template
 from ..data.preferences import asks_of
 from ..data.sources import is_dummy, with_class_columns, with_objective
 from ..data.tokenizer import as_trained, has_tokenizer, load_tokenizer, with_chat_choices
 from ..errors import GIB, Refused
+from ..folder import RunFolder
 from ..model.adapters import AdapterConfig, with_targets
 from .base import Base, open_base
 from .choice import Resources
@@ -175,7 +179,10 @@ def prepare(config: Config, for_real: bool = True, ranks: int | None = None) -> 
         config, adapter, weights = _inherited_adapter(config)
         base = open_base(config, for_real=for_real, adapter=adapter, weights=weights)
         folder = weights.parents[1] if weights.is_dir() else weights.parent  # A checkpoint is a folder in a run's
-        job = new_job(config, base, folder if has_tokenizer(folder) else None, ranks)
+        start = partial(new_job, base=base, tokenizer_folder=folder if has_tokenizer(folder) else None, ranks=ranks)
+        run = RunFolder(folder)
+        is_told = any(getattr(config, name) for name in COLUMN_OPTIONS) or not run.record.exists()
+        job = start(config) if is_told else with_run_columns(run.read_training()["config"], config, start)
         job.initial_weights = weights
     else:
         base = open_base(config, for_real=for_real)

@@ -21,7 +21,7 @@ from ..display import as_png, image_html, new_figure, preformatted
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
-from .choice import COMPILE_SECONDS, Resources, choose, demands, reasons, time_of
+from .choice import ANY_HOST, COMPILE_SECONDS, Resources, choose, demands, reasons, time_of
 from .forecast import Forecast, forecast
 from .job import Job, with_data
 from .speed import limiter
@@ -65,7 +65,8 @@ def chart(need: Forecast, resources: Resources) -> bytes:
                     name, size / GIB, left=left, label=cause, color=colours.setdefault(cause, f"C{len(colours) - 1}")
                 )
                 left += size / GIB
-        axes.axvline(limit / GIB, color="magenta", linestyle="--", label="limit")
+        if limit < ANY_HOST.free:
+            axes.axvline(limit / GIB, color="magenta", linestyle="--", label="limit")
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), ncols=2, fontsize=8, frameon=False)
     axes.set_xlabel("GiB")
     return as_png(figure)
@@ -178,6 +179,7 @@ def _summary(plan: "Plan") -> dict[str, Any]:
     return {
         "fits": plan.fits,
         **in_gib(sizes),
+        **({"host_limit_gib": None} if resources.host == ANY_HOST else {}),
         "host_limit_source": resources.host.source,
         "settings": asdict(plan.settings),
         "reasons": [*plan.job.reasons, *reasons(plan.work, plan.job.config, resources, plan.settings)],
@@ -210,7 +212,8 @@ def _report(plan: "Plan") -> str:
         lines.append(f"  Adapter rank: {job.config.lora_rank}, and {job.config.lora_expert_rank} on each expert")
     lines += ["", *memory_table(plan.need), ""]
     lines += [
-        f"  {name}: {gib(size)} of {gib(limit.free)} ({limit.source})"
+        f"  {name}: {gib(size)}"
+        + (". Give --host_gib to plan for less." if limit == ANY_HOST else f" of {gib(limit.free)} ({limit.source})")
         for name, size, limit in demands(plan.need, plan.resources)
     ]
     lines.append(f"  Host RAM that also keeps the store cached: {gib(plan.need.host_peak + plan.need.mapped)}")

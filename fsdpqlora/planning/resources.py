@@ -23,7 +23,7 @@ from fsdpqlora.machine import (
     usable_cores,
 )
 from .cards import described_gpus
-from .choice import Resources, choose_precision
+from .choice import ANY_HOST, Resources, choose_precision
 from .selfcheck import check_file, read_check
 
 # %% ../../nbs/planning/08_resources.ipynb #657a7712
@@ -62,6 +62,8 @@ def find_resources(config: Config, for_real: bool = True) -> Resources:
             "or under srun let one task see all of a node's GPUs."
         )
     host = host_limit()
+    if config.gpus:
+        host = ANY_HOST
     if config.gpus and slurm_limit():  # This may be a login node, with less RAM than the job will have
         host = Limit(slurm_limit(), f"SLURM's memory limit of {gib(slurm_limit())}")
     if config.host_gib and (not for_real or config.host_gib * GIB < host.free):

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import RESUME, gib, printable
 from ..machine import disk_of
+from ..spelling import block_quote
 
 # %% ../../nbs/supervision/01_diagnosis.ipynb #98c8507c
 @dataclass
@@ -79,7 +80,7 @@ def _of_error(evidence: Evidence, error: dict[str, Any]) -> dict[str, Any]:
         remedy += "A quota does not show as free space, so give it as --disk_gib. " * ("quota" in text) + RESUME
         return verdict(evidence, "disk_full", "found the disk or its quota full", remedy, last_line)
     remedy = "If this is not your own code's doing, report it with the output of `fsdpqlora doctor`."
-    return verdict(evidence, "error", f"raised {error['type']}", remedy, error["traceback"])
+    return verdict(evidence, "error", f"raised {error['type']}", remedy, block_quote(error["traceback"]))
 
 # %% ../../nbs/supervision/01_diagnosis.ipynb #14cc174d
 def _of_death(evidence: Evidence) -> dict[str, Any]:

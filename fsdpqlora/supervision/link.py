@@ -6,6 +6,7 @@
 __all__ = ['SILENCE', 'Link', 'outcome_elsewhere']
 
 # %% ../../nbs/supervision/05_link.ipynb #3646a8d3
+import hmac
 import json
 import select
 import socket
@@ -15,6 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import printable
+from ..folder import has_shape
+from .network import listen
 from .processes import LaunchSpec
 
 # %% ../../nbs/supervision/05_link.ipynb #b8f5ca17
@@ -29,23 +32,38 @@ class _Line:
     heard: float = field(default_factory=time.monotonic)
     has_ended: bool = False
 
+
+_FIELDS = {"token": str, "node": int, "progress": bool | None, "state": str | None, "cut_short": bool | None}
+
+
+def _checked(message: Any, line: _Line, launch_spec: LaunchSpec, token: str) -> dict[str, Any]:
+    """A message without its token. One that no node of this run would send on that line raises `ValueError`."""
+    if not has_shape(message, _FIELDS) or not hmac.compare_digest(message.pop("token").encode(), token.encode()):
+        raise ValueError("A stranger")
+    is_relayed = launch_spec.node != 0
+    is_other_node = message["node"] in range(launch_spec.nodes) and message["node"] != launch_spec.node
+    if not is_other_node or not is_relayed and line.node not in (None, message["node"]):
+        raise ValueError("The wrong node")
+    has_diagnosis = has_shape(message.get("diagnosis"), {"cause": str, "message": str})
+    if message.get("state") in ("failed", "refused") and not has_diagnosis:
+        raise ValueError("No diagnosis")
+    return message
+
 # %% ../../nbs/supervision/05_link.ipynb #bca1c858
 class Link:
     """One supervisor's end. On a single machine it does nothing."""
 
     def __init__(self, launch_spec: LaunchSpec) -> None:
         self.launch_spec, self.lines, self.connected = launch_spec, list[_Line](), False
-        self.server = (
-            socket.create_server(("", launch_spec.port + 1))
-            if launch_spec.nodes > 1 and launch_spec.node == 0
-            else None
-        )
+        self.token = ""
+        is_hub = launch_spec.nodes > 1 and launch_spec.node == 0
+        self.server = listen(launch_spec, launch_spec.port + 1) if is_hub else None
 
     def _connect(self) -> None:
         while self.server and select.select([self.server], [], [], 0)[0]:
             self.lines.append(_Line(self.server.accept()[0]))
         if self.launch_spec.node and not self.connected:
-            with suppress(OSError):  # Node 0 may still be reading its data
+            with suppress(OSError):  # The next message tries again
                 self.lines.append(
                     _Line(socket.create_connection((self.launch_spec.address, self.launch_spec.port + 1), 1), 0)
                 )
@@ -53,14 +71,15 @@ class Link:
 
     def _pass_on(self, message: dict[str, Any], source: _Line | None = None) -> None:
         for line in self.lines:
-            if line is not source and (line.node is not None or source is None):
+            if line is not source and line.node is not None:  # It has shown the token
                 with suppress(OSError):
-                    line.socket.sendall(json.dumps(message).encode() + b"\n")
+                    line.socket.sendall(json.dumps(message | {"token": self.token}).encode() + b"\n")
 
     def send(self, **news: Any) -> None:
         """Tell every other node."""
-        self._connect()
-        self._pass_on({"node": self.launch_spec.node, "ranks": self.launch_spec.world_size} | news)
+        if self.token:
+            self._connect()
+            self._pass_on({"node": self.launch_spec.node} | news)
 
     def _read(self, line: _Line) -> tuple[list[dict[str, Any]], bool]:
         messages: list[dict[str, Any]] = []
@@ -69,11 +88,12 @@ class Link:
                 if not (data := line.socket.recv(2**16)) or len(line.unread) > 2**22:
                     return messages, False
                 *whole, line.unread = (line.unread + data).split(b"\n")
-                for message in map(json.loads, whole):
+                for text in whole:
+                    message = _checked(json.loads(text), line, self.launch_spec, self.token)
                     line.node, line.heard = message["node"] if line.node is None else line.node, time.monotonic()
                     line.has_ended |= "state" in message and message["node"] == line.node
                     messages.append(message)
-        except (OSError, ValueError, KeyError, TypeError):  # Broken, or a stranger
+        except (OSError, ValueError, RecursionError):  # Broken, or a stranger
             return messages, False
         return messages, time.monotonic() - line.heard < SILENCE
 
@@ -92,13 +112,9 @@ class Link:
         return heard
 
 # %% ../../nbs/supervision/05_link.ipynb #32a16034
-def outcome_elsewhere(message: dict[str, Any], launch_spec: LaunchSpec) -> dict[str, Any] | None:
+def outcome_elsewhere(message: dict[str, Any]) -> dict[str, Any] | None:
     """The fields for our own `run.json`, if `message` ends the run."""
     node, state = message["node"], message.get("state")
-    if message.get("ranks", launch_spec.world_size) != launch_spec.world_size:
-        counts = f"Node {node} has {message['ranks']} ranks, and this one {launch_spec.world_size}"
-        text = f"{counts}. Give all one --world_size."
-        return {"state": "refused", "diagnosis": {"cause": "refused", "message": text}}
     if state == "lost":
         text = f"Node {node} stopped answering: its supervisor was killed, or its machine or network went down. "
         return {

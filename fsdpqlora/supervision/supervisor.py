@@ -15,14 +15,14 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import count
-from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
@@ -34,6 +34,7 @@ from ..ownership import put_back, remove
 from .diagnosis import LESS_MEMORY, Evidence, diagnose, diagnose_hang, verdict
 from .link import Link, outcome_elsewhere
 from .memory import Meter
+from .network import listen
 from .processes import LaunchSpec, error_report, is_alive, python_command, send_signal
 from ..ui.dashboard import save_picture
 
@@ -47,7 +48,6 @@ def rank_environment(launch_spec: LaunchSpec) -> dict[str, str]:
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
         "LRU_CACHE_CAPACITY": "64",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        # torch's launcher sets OMP_NUM_THREADS for its own ends, so the user's wish travels under another name
         "FSDPQLORA_THREADS": str(rank_threads(launch_spec.world_size)),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUNBUFFERED": "1",
@@ -62,7 +62,7 @@ def rank_environment(launch_spec: LaunchSpec) -> dict[str, str]:
 class Attempt:
     """A launcher and its ranks, and all that has been heard from them."""
 
-    def __init__(self, folder: RunFolder, task: Path, launch_spec: LaunchSpec) -> None:
+    def __init__(self, folder: RunFolder, task: int, meeting: int, launch_spec: LaunchSpec) -> None:
         self.folder, self.launch_spec, self.ranks = folder, launch_spec, range(launch_spec.world_size)
         for status in folder.logs.glob("rank[0-9]*.status"):
             status.unlink()
@@ -70,17 +70,17 @@ class Attempt:
         command = python_command(
             "fsdpqlora.supervision.launcher" if launch_spec.forks else "fsdpqlora.supervision.spawner",
             folder.path,
-            task,
             json.dumps(asdict(launch_spec)),
-            theirs.fileno(),
+            *(inherited := [task, theirs.fileno(), meeting]),
             with_libraries=launch_spec.forks,
         )
         with theirs, (folder.logs / "launcher.log").open("w") as log:
             self.launcher = subprocess.Popen(
-                command, stdout=log, stderr=log, pass_fds=[theirs.fileno()], env=rank_environment(launch_spec)
+                command, stdout=log, stderr=log, pass_fds=inherited, env=rank_environment(launch_spec)
             )
         self.statuses: list[dict[str, Any]] = [{} for _ in self.ranks]
         self.reported = self.statuses  # To the other nodes
+        self.token = ""  # Of the run, once the ranks have met
         self.results: dict[int, Any] = {}
         self.errors: dict[int, dict[str, Any]] = {}  # In order of arrival
         self.exit_codes: dict[int, int] = {}
@@ -96,6 +96,7 @@ class Attempt:
         """Wait up to `seconds` for a report, and read the ranks' latest beats."""
         while select.select([self.channel], [], [], seconds)[0]:
             message, seconds = json.loads(self.channel.recv(2**20)), 0
+            self.token = message.get("token", self.token)
             self.exit_codes |= dict(message.get("exit_codes", []))
             for key, heard in (("result", self.results), ("error", self.errors)):
                 heard.update({message["rank"]: message[key]} if key in message else {})
@@ -167,11 +168,12 @@ def hang(attempt: Attempt) -> dict[str, Any] | None:
 # %% ../../nbs/supervision/06_supervisor.ipynb #8164130f
 def news_of_others(attempt: Attempt, link: Link) -> dict[str, Any] | None:
     """Exchange news with the other nodes, and return the outcome if one of them has ended the run."""
+    link.token = attempt.token
     link.send(progress=attempt.statuses != attempt.reported)
     attempt.reported, messages = attempt.statuses, link.receive()
     if any(message.get("progress") for message in messages):
         attempt.last_progress = time.monotonic()
-    return next(filter(None, (outcome_elsewhere(message, attempt.launch_spec) for message in messages)), None)
+    return next(filter(None, map(outcome_elsewhere, messages)), None)
 
 
 def _outcome_of(diagnosis: dict[str, Any], attempt: Attempt, link: Link) -> dict[str, Any]:
@@ -256,28 +258,38 @@ def watch(attempt: Attempt, link: Link, peaks: dict[str, float]) -> dict[str, An
     return {"state": "finished", "result": attempt.results[0]}
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #a334cf1f
-def supervise(folder: RunFolder, launch_spec: LaunchSpec) -> None:
-    """Run the folder's tasks, going on to the next only after a CUDA out-of-memory, and record the outcome."""
-    reserve, peaks = folder.logs / "reserve", {"host_gib": 0.0, "device_gib": 0.0}
-    tasks = sorted(folder.logs.glob("task[0-9].pickle"))
+def _try(folder: RunFolder, task: int, launch_spec: LaunchSpec, peaks: dict[str, float]) -> dict[str, Any]:
+    with ExitStack() as stack:
+        try:
+            (folder.logs / "reserve").write_bytes(bytes(2**20))  # Room for the verdict, should the disk fill
+            meeting = listen(launch_spec, launch_spec.port) if launch_spec.node == 0 else socket.socket()
+            link = Link(launch_spec)
+            attempt = Attempt(folder, task, stack.enter_context(meeting).fileno(), launch_spec)
+        except OSError as error:
+            return {"state": "failed", "diagnosis": diagnose(Evidence(error=error_report(error)))}
+        stack.callback(attempt.end)
+        try:
+            outcome = watch(attempt, link, peaks)
+            news_of_others(attempt, link)  # A node that has only just called must hear the outcome too
+            link.send(**outcome)
+        except Exception as error:
+            outcome = {"state": "failed", "diagnosis": diagnose(attempt.evidence(error=error_report(error)))}
+        return outcome
+
+
+def supervise(folder: RunFolder, launch_spec: LaunchSpec, tasks: list[int]) -> None:
+    """Run the tasks, going on to the next only after a CUDA out-of-memory, and record the outcome."""
+    peaks = {"host_gib": 0.0, "device_gib": 0.0}
     outcome: dict[str, Any] = {}
     for task in tasks:
         if outcome:
             folder.notify("The GPU ran out of memory. Trying once more, with the leanest settings.")
             if lean := (record := folder.read()).get("retry_settings"):
                 folder.update(plan=record["plan"] | {"settings": lean})
-        attempt = Attempt(folder, task, launch_spec)
-        try:
-            reserve.write_bytes(bytes(2**20))  # Room for the verdict, should the disk fill
-            outcome = watch(attempt, link := Link(launch_spec), peaks)
-            link.send(**outcome)
-        except Exception as error:
-            outcome = {"state": "failed", "diagnosis": diagnose(attempt.evidence(error=error_report(error)))}
-        attempt.end()
+        outcome = _try(folder, task, launch_spec, peaks)
         if outcome.get("diagnosis", {}).get("cause") != "cuda_memory":
             break
-    for path in (reserve, *tasks):
-        path.unlink(missing_ok=True)
+    (folder.logs / "reserve").unlink(missing_ok=True)
     for unfinished in (folder.checkpoints / "unfinished", folder.path / ".unfinished"):
         remove(unfinished)
     folder.update(**outcome, measured=peaks, retried=task != tasks[0])
@@ -287,11 +299,11 @@ def supervise(folder: RunFolder, launch_spec: LaunchSpec) -> None:
 
 
 def main() -> None:
-    """Supervise: `FOLDER LAUNCH_SPEC`."""
+    """Supervise: `FOLDER LAUNCH_SPEC TASK...`, where each task is an open file."""
     folder = RunFolder(sys.argv[1])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: folder.request_stop(signal.Signals(number).name))
-    supervise(folder, LaunchSpec(**json.loads(sys.argv[2])))
+    supervise(folder, LaunchSpec(**json.loads(sys.argv[2])), list(map(int, sys.argv[3:])))
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #6f8e9cd9
 Task = Callable[[RunFolder], Any]  # Runs on every rank; rank 0's result is kept, and must be JSON
@@ -302,15 +314,25 @@ def start_supervisor(
 ) -> None:
     """Start `tasks[0]` in the background. Later tasks are leaner ways to do the same."""
     folder.logs.mkdir(exist_ok=True)
-    for stale in (folder.notices, *folder.logs.glob("task[0-9].pickle"), *folder.logs.glob("rank[0-9]*.status")):
+    secrets = folder.logs.glob("task[0-9].pickle")  # A killed run of an earlier release left its task here
+    for stale in (folder.notices, *secrets, *folder.logs.glob("rank[0-9]*.status")):
         stale.unlink(missing_ok=True)
-    for number, task in enumerate(tasks):
-        (folder.logs / f"task{number}.pickle").write_bytes(cloudpickle.dumps(task))
-    folder.update(**record, state="running", diagnosis=None, result=None, cut_short=False)
-    command = python_command("fsdpqlora.supervision.supervisor", folder.path, json.dumps(asdict(launch_spec)))
-    with (folder.logs / "supervisor.log").open("a") as log:
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in tasks]
+        for task, file in zip(tasks, files, strict=True):
+            cloudpickle.dump(task, file)
+            file.flush()
+        folder.update(**record, state="running", diagnosis=None, result=None, cut_short=False)
+        inherited = [file.fileno() for file in files]
+        described = json.dumps(asdict(launch_spec))
+        log = stack.enter_context((folder.logs / "supervisor.log").open("a"))
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=[lock.fileno()], start_new_session=True
+            python_command("fsdpqlora.supervision.supervisor", folder.path, described, *inherited),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock.fileno(), *inherited],
+            start_new_session=True,
         )
     (folder.logs / "supervisor.pid").write_text(str(process.pid))
     threading.Thread(target=process.wait, daemon=True).start()  # So that it does not linger as a zombie

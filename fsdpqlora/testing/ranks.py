@@ -36,7 +36,7 @@ def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environ
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     try:
-        join_ranks("cpu", f"file://{folder}/rendezvous")
+        join_ranks("cpu", torch.distributed.FileStore(f"{folder}/rendezvous", world_size))
         (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(cloudpickle.loads(payload)()))
         if torch.distributed.get_backend() == "gloo":
             torch.distributed.barrier()

@@ -33,6 +33,7 @@ from ..errors import Refused, RunFailed
 from ..model.adapters import set_dropout
 from ..model.families import length_scaled_rotaries
 from ..ranks import compute_dtype, from_all_ranks, heartbeat, to_device
+from ..spelling import block_quote
 from .emulation import fastest_matmuls
 from .loop import Trainer
 from .loss import is_packed, summed_loss
@@ -57,7 +58,7 @@ def users_traceback(error: BaseException) -> str:
     frames = [
         one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(fsdpqlora.__path__[0])
     ]
-    return "".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]).rstrip()
+    return block_quote("".join([*traceback.format_list(frames), *traceback.format_exception_only(error)]))
 
 
 def is_number(value: Any) -> bool:

@@ -17,8 +17,9 @@ from typing import Any
 from ..config import Config
 from ..config.options import PER_START
 from ..display import as_png, image_html, new_figure, preformatted
-from ..errors import Refused, duration, printable, user_path
+from ..errors import Refused, disk_errors_explained, duration, printable, user_path
 from ..folder import RunFolder, Tail
+from ..targets import checked_target
 from .dashboard import History
 from .scores import side_figures, table_text
 
@@ -27,12 +28,24 @@ def differing_options(records: list[dict[str, Any]]) -> dict[str, list]:
     """Each option on which the runs do not agree, and their values of it."""
     names = [name for name in Config.__dataclass_fields__ if name not in (*PER_START, "output_dir", "overwrite")]
     found = {name: [record["config"].get(name, getattr(Config, name)) for record in records] for name in names}
+    losses = [record.get("loss") or {} for record in records]
+    found["loss"] = [loss.get("name") for loss in losses]
+    found["loss's code"] = [loss.get("code") for loss in losses] if len(set(found["loss"])) == 1 else []
     found["examples in a step"] = [record["rows_per_step"] for record in records]
     return {name: values for name, values in found.items() if any(value != values[0] for value in values)}
 
 # %% ../../nbs/ui/05_compare.ipynb #c3fd86e2
-def run_scores(folder: RunFolder) -> dict[str, str]:
-    """A run's figures as text, by name."""
+def _data_name(dataset: Any, others: list[Any]) -> str:
+    if not isinstance(dataset, str):
+        return "a mix of " + json.dumps(dataset, ensure_ascii=False)
+    namesakes = {one for one in others if isinstance(one, str) and Path(one).name == Path(dataset).name}
+    if len(namesakes) == 1:
+        return Path(dataset).name
+    return dataset.removeprefix(os.path.commonprefix(list(namesakes)).rpartition("/")[0] + "/")
+
+
+def run_scores(folder: RunFolder, datasets: list[Any]) -> dict[str, str]:
+    """A run's figures as text, by name. `datasets` are those of all runs that are compared."""
     lines = list(Tail(folder.metrics).new_records())
     found = {"state": folder.read()["state"], "steps": str(lines[-1]["step"] if lines else 0)}
     found |= {"training time": duration(sum(line["seconds"] for line in lines))}
@@ -44,7 +57,7 @@ def run_scores(folder: RunFolder) -> dict[str, str]:
     elif lines:
         found["last training loss"] = f"{lines[-1]['loss']:.4g}"
     for scores in Tail(folder.scores).new_records():
-        data = Path(scores["dataset"]).name if isinstance(scores.get("dataset"), str) else "a mix"
+        data = _data_name(scores.get("dataset"), datasets)
         figures = side_figures(scores, "tuned")
         for name in (name for name in figures if name not in ("perplexity", "token accuracy")):
             found[f"{name} on {data}"] = f"{figures[name]} at step {scores['step']}"
@@ -94,6 +107,7 @@ class Comparison:
         return preformatted(repr(self)) + image_html(self.picture, "The losses of the runs")
 
 # %% ../../nbs/ui/05_compare.ipynb #e84b3bc7
+@disk_errors_explained()
 def compare(*runs: Any, plot: str | Path | None = None) -> Comparison:
     """Compare runs, given as folders or `Run`s, one by one or in a list. `plot` is a new PNG file for their curves."""
     listed = [one for run in runs for one in (run if isinstance(run, Iterable) and not isinstance(run, str) else [run])]
@@ -103,11 +117,17 @@ def compare(*runs: Any, plot: str | Path | None = None) -> Comparison:
     shared = os.path.commonpath([path.parent for path in paths])
     folders = {str(path.relative_to(shared)): RunFolder(path) for path in paths}
     options = differing_options([folder.read_training() for folder in folders.values()])
-    each = list(map(run_scores, folders.values()))
+    datasets = [line.get("dataset") for folder in folders.values() for line in Tail(folder.scores).new_records()]
+    each = [run_scores(folder, datasets) for folder in folders.values()]
     scores = {name: [own.get(name, "") for own in each] for known in each for name in known}
     found = Comparison(list(folders), options, scores, draw_curves(folders))
     if plot:
-        if (file := user_path(plot)).suffix.lower() != ".png" or file.exists() and file.read_bytes() != found.picture:
+        file = checked_target(plot, "plot")
+        if (
+            file.suffix.lower() != ".png"
+            or file.exists()
+            and (file.is_dir() or file.read_bytes() not in (b"", found.picture))
+        ):
             raise Refused(
                 f"--plot {shlex.quote(str(plot))} exists, or is not named .png. Name a new file such as curves.png."
             )

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..display import preformatted
 from ..errors import printable
+from ..spelling import spelt
 
 # %% ../../nbs/ui/04_scores.ipynb #71d78e70
 Table = list[list[str]]  # The first row is its heading
@@ -46,6 +47,11 @@ class Scores(dict[str, Any]):
         ]
         if gain := self.get("difference"):
             lines.append(f"Tuned less base: {with_interval(gain['mean'], gain['interval'])}")
+        if "base_is" in self:
+            lines.append(f"Base is {self['base_is']}.")
+        for side, count in self.get("cut", {}).items():
+            cut = f"{count:,} of the {self['scored']:,} {side} replies were cut, which lowers that score."
+            lines.append(spelt(f"{cut} Raise --max_new_tokens to let them end."))
         if "replies" in self:
             file = self["replies"].removeprefix(f"{Path.cwd()}/")
             lines.append(f"Intervals are 95%, over {self['scored']:,} rows. Every reply is in {file}")

@@ -17,7 +17,14 @@ from torch import Tensor
 from ..errors import Refused
 from ..kernels.formats import Parts, dequantize
 from ..kernels.matmul import tiles
-from .prequantized import STATE_PATTERN, quantization_of, read_codes, saved_format, state_names
+from fsdpqlora.weights.prequantized import (
+    STATE_PATTERN,
+    is_uncompressed,
+    quantization_of,
+    read_codes,
+    saved_format,
+    state_names,
+)
 from .shards import Checkpoint, read_json
 from .unpacking import column_order, format_of_codes, matrix_shape, packed_rows, unpacked_rows
 
@@ -50,6 +57,8 @@ class SavedWeights:
         self.dtype = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")
         names = [name for name in checkpoint.locations() if not re.search(STATE_PATTERN, name)]
         self.groups = grouped_tensors(names) if self.scheme else {name: {"weight": name} for name in names}
+        if is_uncompressed(self.scheme):
+            self.groups = {name: {"weight": own["weight"]} for name, own in self.groups.items() if "weight" in own}
 
     def files_tensors(self, names: Iterable[str]) -> list[str]:
         """The tensors in the files that hold these weights."""
