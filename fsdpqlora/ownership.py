@@ -48,7 +48,8 @@ def run_that_owns(path: Path) -> Path | None:
     """The run that may delete or replace `path`, whether that exists yet or not."""
     for run in (folder for folder in path.parents if (folder / "run.json").is_file()):
         first, second, *_ = *path.relative_to(run).parts, ""
-        if first == ".replaced" or re.fullmatch(_BY_NAME[""], first) or re.fullmatch(_BY_NAME.get(first, "/"), second):
+        is_fleeting = first == ".replaced" or path == RunFolder(run).notices
+        if is_fleeting or re.fullmatch(_BY_NAME[""], first) or re.fullmatch(_BY_NAME.get(first, "/"), second):
             return run
     return None
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import Refused, user_path
-from .folder import try_lock
+from .folder import hidden_name, try_lock
 from .machine import home
 from .ownership import run_that_owns
 
@@ -29,6 +29,8 @@ def checked_target(name: str | Path, option: str, inputs: Inputs | None = None) 
     target = typed.resolve()
     if not (above := next(path for path in (*target.parents, target) if path.exists())).is_dir():
         raise Refused(f"{above} is a file, so it cannot hold anything. Choose another --{option}.")
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise Refused(f"{typed} is neither a file nor a folder. Choose another --{option}.")
     for source, role in (inputs or {}).items():
         if source.exists() and target.exists() and target.samefile(source):
             raise Refused(f"{typed} is {role}, which is never written over. Choose another --{option}.")
@@ -55,13 +57,13 @@ def new_folder(name: str | Path, inputs: Inputs | None = None) -> Path:
 def claimed(folder: Path) -> Iterator[None]:
     """A context in which nobody else writes the new `folder`."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with (lock := folder.with_name(f".{folder.name[:240]}.lock")).open("a") as file:
+    with (lock := folder.with_name(f"{hidden_name(folder)}.lock")).open("a") as file:
         if not try_lock(file):
             raise Refused(f"Another command is writing {folder}. Wait for it, or name another target.")
         try:
             new_folder(folder)  # One may have finished since we looked
             yield
         finally:
-            for unfinished in folder.parent.glob(f".{glob.escape(folder.name[:50])}.{'[0-9a-f]' * 8}.part"):
+            for unfinished in folder.parent.glob(f"{glob.escape(hidden_name(folder))}.*.part"):
                 shutil.rmtree(unfinished)
             lock.unlink(missing_ok=True)

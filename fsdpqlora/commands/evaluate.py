@@ -113,10 +113,6 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
     return run_supervised(task, launch_spec_that_fits(work, settings, config, resources))
 
 # %% ../../nbs/commands/12_evaluate.ipynb #5c82f1bb
-def _as_judged(text: Any, metric: Metric, client: Client) -> Any:
-    return split_reply(text, client.chat)[1] if metric in METRICS.values() else text
-
-
 def _scored(client: Client, asked: list[Question], metric: Metric, file: ReplyFile) -> dict[str, list[float]]:
     """Each side's score for each row. They are added to the replies in `file`."""
     file.check_unedited()
@@ -124,7 +120,10 @@ def _scored(client: Client, asked: list[Question], metric: Metric, file: ReplyFi
     for side, key in ({"base": "base", "tuned": "tuned"} if client.sides[1:] else {"base": "reply"}).items():
         found[side] = []
         for line, question in zip(lines, asked, strict=True):
-            reply, reference = (_as_judged(text, metric, client) for text in (line[key], question.reference))
+            reply, reference = line[key], question.reference
+            if metric in METRICS.values():
+                reply = split_reply(reply, client.chat, is_cut=key.replace("reply", "tuned") in line["cut"])[1]
+                reference = split_reply(str(reference), client.chat)[1]
             found[side].append(score_reply(metric, reply, reference, question.row, question.origin))
     file.add_scores([dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)])
     return found

@@ -14,6 +14,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +62,17 @@ class Client:
         """The prompt for a text, or for a list of turns."""
         return typed_prompt(typed, self.chat, self.tuned.continues_text, self.tuned.base.vision, image, tools)
 
+    def check(self, prompts: list[Prompt]) -> None:
+        """Refuse prompts that are too long for the model."""
+        tuned_on = self.tuned.trained_with.get("context_length")
+        check_positions(prompts, self.sampling.max_new_tokens, self.tuned.base, tuned_on)
+
     def replies(
         self, prompts: list[Prompt], on_text: Callable[[str, str], None] | None = None
     ) -> Iterator[dict[str, Reply]]:
         """For each prompt, the reply of each side."""
         tuned, least = self.tuned, min(self.batch_size or 1, len(prompts))
-        check_positions(prompts, self.sampling.max_new_tokens, tuned.base, tuned.trained_with.get("context_length"))
+        self.check(prompts)
         tuned = replace(tuned, base=tuned.base.with_pictures()) if any(one.images for one in prompts) else tuned
         tokens = max(len(prompt.ids) for prompt in prompts) + self.sampling.max_new_tokens
         server = server_for(tuned, self.config, self.batch_size or len(prompts), least, tokens)
@@ -114,6 +120,11 @@ def read_questions(client: Client, dataset: Any) -> list[Question]:
         )
     ):
         raise Refused("The data set has no rows. Check its name.")
+    longest = max(found, key=lambda question: len(question.prompt.ids))
+    try:
+        client.check([longest.prompt])
+    except Refused as refusal:
+        raise Refused(f"{longest.origin} is too long. {refusal}") from None
     return found
 
 # %% ../../nbs/commands/11_generate.ipynb #0f69780f
@@ -124,14 +135,20 @@ def job_digest(client: Client, asked: list[Question]) -> str:
     return "-".join(xxhash.xxh3_64_hexdigest(repr(part).encode()) for part in (client.tuned.identity(), rows, options))
 
 
+def _may_match(path: Path, pattern: str) -> bool:
+    return fnmatch(str(path), pattern.replace("**/", "*")) if "**" in pattern else path.match(pattern)
+
+
 def output_file(name: str | Path, dataset: Any) -> Path:
     """The path of a file for the replies to `dataset`."""
     named = data if isinstance(data := as_data(dataset), list) else [data]
     patterns = [os.path.expanduser(one["path"] if isinstance(one, dict) else one) for one in named]
-    sources = [Path(found).resolve() for one in patterns for found in (one, *glob.glob(one)) if os.path.exists(found)]
+    matches = (found for one in patterns for found in (one, *glob.glob(one, recursive=True)))
+    sources = [Path(found).resolve() for found in matches if os.path.exists(found)]
     path = checked_target(name, "output", dict.fromkeys(sources, "the data"))
-    for source in (source for source in sources if path.is_relative_to(source)):
-        raise Refused(f"{path} is in the data's folder, {source}, and would be read as data. Choose another --output.")
+
+    if any(map(path.is_relative_to, sources)) or any(_may_match(path, one) for one in map(os.path.abspath, patterns)):
+        raise Refused(f"{path} would be read as part of the data. Choose another --output.")
     if path.is_dir() or path.suffix.lower() != ".jsonl":
         raise Refused(
             f"--output {shlex.quote(str(name))} is a folder, or is not named .jsonl. Name a file such as replies.jsonl."

@@ -21,7 +21,7 @@ from ..config.options import MACHINE_OPTIONS, NODE_OPTIONS
 from ..config.settings import Settings
 from ..data.corpus import Corpus, split_and_weigh
 from ..errors import Refused
-from ..folder import RunFolder
+from ..folder import PRIVATE_FOLDER, RunFolder
 from ..ownership import remove, working_files
 from ..planning.base import Base, open_base
 from ..planning.choice import Resources
@@ -122,7 +122,7 @@ def _send_data(folder: Path, writes: bool) -> None:
     )
     for name, size in from_rank_0({str(path.relative_to(folder)): path.stat().st_size for path in found}).items():
         if writes:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         with (folder / name).open("wb" if writes else "rb") if writes or this_rank() == 0 else io.BytesIO() as file:
             for _ in range(0, size, 2**25):
                 piece = from_rank_0(file.read(2**25) if this_rank() == 0 else None)

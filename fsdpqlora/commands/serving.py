@@ -166,6 +166,7 @@ class Server:
         while len(self.ranks) < self.layout.settings.world_size:
             self._wait_for(self.listener)
             with self.listener.accept()[0] as peer:
+                peer.setblocking(True)  # Whatever the caller has made the default
                 self.ranks += [Connection(peer.detach())] if _is_ours(peer) else []
         self.listener.close()
 

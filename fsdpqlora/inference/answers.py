@@ -29,7 +29,7 @@ def reply_text(ids: Sequence[int], tokenizer: Any, hidden: Collection[int]) -> s
     return tokenizer.decode([token for token in ids if token not in hidden], clean_up_tokenization_spaces=False)
 
 # %% ../../nbs/inference/06_answers.ipynb #ce5dba1c
-def split_reply(reply: str, chat: ChatFormat) -> tuple[str, str]:
+def split_reply(reply: str, chat: ChatFormat, is_cut: bool = False) -> tuple[str, str]:
     """A reply's reasoning, and its answer."""
     opening, closing = (tag.strip() for tag in chat.thought)
     if closing == "</think>" and closing in reply:
@@ -37,11 +37,14 @@ def split_reply(reply: str, chat: ChatFormat) -> tuple[str, str]:
     if closing and closing in reply:
         thought, _, answer = reply.partition(closing)
         return thought.rpartition(opening or closing)[2].strip(), answer.lstrip()
+    prompt = chat.probe([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
+    if is_cut and opening and prompt.rstrip().endswith(opening):  # The prompt began the reasoning
+        return reply.strip(), ""
     # Some templates name the channel of a reply that has no reasoning too
     header = chat.probe([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "ZqA"}]).partition("ZqA")[
         0
     ]
-    header = header.removeprefix(chat.probe([{"role": "user", "content": "Hi"}], add_generation_prompt=True))
+    header = header.removeprefix(prompt)
     if header and reply.startswith(header):
         return "", reply.removeprefix(header)
     if opening and reply.lstrip().startswith(opening):

@@ -8,11 +8,12 @@ __all__ = ['Line', 'ReplyFile', 'reply_file']
 # %% ../../nbs/inference/07_replies.ipynb #336a96be
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
@@ -46,17 +47,18 @@ def _is_untouched(text: bytes) -> bool:
     return (line := _parsed(text)) is not None and text == _encoded(line)
 
 
-def _is_torn(text: bytes) -> bool:
-    """Whether a kill cut this line short."""
-    start = b'{"job": "'
-    return not text.endswith(b"\n") and text[: len(start)] == start[: len(text)] and _parsed(text) is None
+def _is_torn(text: bytes, job: str) -> bool:
+    """Whether a kill cut this line of the job short. One that has its end was broken by an edit."""
+    start = json.dumps({"job": job}).encode()[:-1]
+    has_end = _parsed(text) or re.search(rb'"checksum": "\w{16}".|\n', text)
+    return text[: len(start)] == start[: len(text)] and not has_end
 
 # %% ../../nbs/inference/07_replies.ipynb #27db87ce
 class ReplyFile:
     """A locked file, and the lines that it has for one job."""
 
-    def __init__(self, path: Path, job: str, overwrite: bool) -> None:
-        self.path, self.job, self.is_replaced = path, job, overwrite
+    def __init__(self, file: IO[bytes], job: str, overwrite: bool) -> None:
+        self.file, self.path, self.job, self.is_replaced = file, Path(file.name), job, overwrite
         self.lines: dict[int, Line] = {}
         for number, text in enumerate([] if overwrite else self._texts(), 1):
             if text.strip():
@@ -65,7 +67,7 @@ class ReplyFile:
 
     def _texts(self) -> list[bytes]:
         with self.path.open("rb") as file:
-            return [text for text in file if not _is_torn(text)]
+            return [text for text in file if not _is_torn(text, self.job)]
 
     def _checked(self, line: Line | None, number: int) -> Line:
         remedy = "Choose another --output, or pass --overwrite true."
@@ -85,13 +87,12 @@ class ReplyFile:
                 aside.write_bytes(self.path.read_bytes())
                 keep_mode(self.path, aside)
             say(f"{self.path} was not as we wrote it, so what it held is now in {kept.name}.")
-        os.truncate(self.path, 0)
+        self.file.truncate(0)
 
     def _end_last_line(self) -> None:
-        os.truncate(self.path, sum(map(len, texts := self._texts())))
+        self.file.truncate(sum(map(len, texts := self._texts())))
         if texts and not texts[-1].endswith(b"\n"):
-            with self.path.open("ab") as file:
-                file.write(b"\n")
+            self.file.write(b"\n")
 
     def extend(self, lines: Iterator[Line]) -> None:
         """Add lines as they come."""
@@ -99,8 +100,8 @@ class ReplyFile:
             if number == 0:
                 self._start_anew() if self.is_replaced else self._end_last_line()
             self.lines[line["index"]] = _signed({"job": self.job} | line)
-            with self.path.open("ab") as file:
-                file.write(_encoded(self.lines[line["index"]]))
+            self.file.write(_encoded(self.lines[line["index"]]))
+            self.file.flush()
 
     def check_unedited(self) -> None:
         """Refuse a file where a reply may no longer be the model's. Fields that the user has added are no harm."""
@@ -112,8 +113,11 @@ class ReplyFile:
 
     def add_scores(self, scores: list[dict[str, float]]) -> None:
         """Write each row's scores into its line, unless the user has written in that."""
+        texts = self._texts()
+        if edited := sum(bool(text.strip()) and not _is_untouched(text) for text in texts):
+            say(f"{edited:,} lines of {self.path} have edits of yours, so they do not get these scores.")
         with written_aside(self.path) as aside, aside.open("wb") as file:
-            for text in self._texts():
+            for text in texts:
                 line = _parsed(text) if _is_untouched(text) else None
                 file.write(_encoded(line | {"scores": scores[line["index"]]}) if line else text)
 
@@ -123,11 +127,11 @@ def reply_file(path: Path, job: str, overwrite: bool = False) -> Iterator[ReplyF
     """The file at `path`. If it is new and gets no line, it does not stay."""
     path.parent.mkdir(parents=True, exist_ok=True)
     is_new = not path.exists()
-    with open(path, "a", opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE)) as lock:
-        if not try_lock(lock):
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE)) as file:
+        if not try_lock(file):
             raise Refused(f"Another job is writing to {path}. Wait for it, or choose another --output.")
         try:
-            yield ReplyFile(path, job, overwrite)
+            yield ReplyFile(file, job, overwrite)
         finally:
-            if is_new and not path.stat().st_size:
+            if is_new and path.exists() and not path.stat().st_size:
                 path.unlink()

@@ -66,7 +66,9 @@ class Tuned:
 
     def identity(self) -> str:
         """A text that differs if the weights do."""
-        files = [self.weights, self.weights / "state.json", self.weights / "written.json"] if self.weights else []
+        begun = RunFolder(self.tokenizer_folder).checkpoints.glob("initial*") if self.began_from_adapter else ()
+        sources = filter(None, (self.weights, *begun))
+        files = [file for path in sources for file in (path, path / "state.json", path / "written.json")]
         return f"{self.base.store_path().name} {self.base.spec} {[file_digest(f) for f in files if f.is_file()]}"
 
     def without_tuning(self) -> "Tuned":

@@ -57,7 +57,11 @@ class Base:
     @property
     def longest_context(self) -> int | None:
         """The most tokens that the model was made for."""
-        return getattr(self.original.config.get_text_config(), "max_position_embeddings", None)
+        text = self.original.config.get_text_config()
+        positions, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+        # A config that stretches its rotary positions may still give the length from before that
+        stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or positions or 0)
+        return positions and max(positions, int(stretched))
 
     @cached_property
     def original(self) -> PreTrainedModel:

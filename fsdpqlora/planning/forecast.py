@@ -24,8 +24,8 @@ from ..training.checkpoints import PART_BYTES
 from ..training.loss import chunk_tokens
 
 # %% ../../nbs/planning/03_forecast.ipynb #8ba03fbb
-def block_bytes_saved(work: Workload, settings: Settings, use: BlockUse) -> float:
-    """What a block of one kind keeps of one micro-batch for the backward pass."""
+def _saved_parts(work: Workload, settings: Settings, use: BlockUse) -> tuple[float, float]:
+    """What a block keeps for each token, and what it keeps for each pair of tokens, over a micro-batch."""
     size, width, length = work.size, compute_dtype(settings.precision).itemsize, max(1, work.longest_row)
     fixed, per_token, per_pair = (width * n + other for n, other in zip(use.values, use.other_bytes, strict=True))
     per_token += use.padding * (-length % size.trial.chunk) / length + width * (size.kept + 7 * work.lora_rank)
@@ -42,7 +42,17 @@ def block_bytes_saved(work: Workload, settings: Settings, use: BlockUse) -> floa
         use.attends and not size.packed and length >= size.window
     ):  # Past a sliding window, attention gets a mask and repeated keys
         per_token, per_pair = per_token + width * max(0, 2 * size.attention - size.cached), max(per_pair, width)
-    return fixed + (per_token + per_pair * length) * settings.tokens_per_pass
+    return fixed + per_token * settings.tokens_per_pass, per_pair * length * settings.tokens_per_pass
+
+
+def block_bytes_saved(work: Workload, settings: Settings, use: BlockUse) -> float:
+    """What a block of one kind keeps of one micro-batch for the backward pass."""
+    return sum(_saved_parts(work, settings, use))
+
+
+def _score_bytes(work: Workload, settings: Settings) -> float:
+    """Of that, the most that any block keeps in attention scores."""
+    return max(_saved_parts(work, settings, use)[1] for use in work.size.block_uses)
 
 
 def kept_bytes(work: Workload, settings: Settings) -> float:
@@ -97,6 +107,7 @@ def _activations(work: Workload, settings: Settings) -> float:
     is_rebuilt = recomputed == size.blocks or settings.kept != "all" or recomputed and len(size.block_uses) > 1
     passing += _saved(work, settings, "all", most=True) * bool(is_rebuilt)
     passing += kept_bytes(work, settings) / 2 * (size.capped or not size.packed)  # The gradients of scores or of a scan
+    passing += _score_bytes(work, settings) / 2 * size.capped  # Softmax's backward pass has two in float32 at once
     on_host = offloaded_activations(work, settings) * max(0, 1 - 2 / (recomputed or size.blocks))  # Two are on the way
     return passing + waiting - on_host
 
@@ -205,10 +216,13 @@ def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
     # Activations small enough for the heap have freed temporaries between them, and those holes stay held
     per_feature = settings.tokens_per_pass * compute_dtype(settings.precision).itemsize
     on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
-    mapped = rank.get("buffers", 0)  # Large enough to be mapped, so they leave none
-    if any(work.size.trained_weights):  # And so are whole weights and their state
-        mapped += rank.get("optimizer", 0) + rank.get("adapters", 0)
-    return 0.1 * (sum(rank.values()) - mapped) + 0.3 * on_heap * rank.get("activations", 0)
+    if not rank:
+        return 0
+    scores = _score_bytes(work, settings) / kept_bytes(work, settings)  # These are mapped, and leave no holes
+    holes = 0.3 * on_heap * rank["activations"] * (1 - scores)
+    if work.training:  # Holes come of rows of other lengths, so a run of a few steps has few
+        return holes * min(1, work.steps / 20)
+    return holes + 0.1 * (sum(rank.values()) - rank["buffers"])
 
 # %% ../../nbs/planning/03_forecast.ipynb #79f7cdd3
 def forecast(work: Workload, settings: Settings) -> Forecast:

@@ -6,6 +6,7 @@
 __all__ = ['own_address', 'own_interface', 'listen']
 
 # %% ../../nbs/supervision/07_network.ipynb #2b6d618b
+import os
 import socket
 
 import psutil
@@ -26,7 +27,11 @@ def own_address(launch_spec: LaunchSpec) -> str:
     if launch_spec.address.startswith(("127.", "localhost")):
         return socket.gethostbyname(launch_spec.address)
     own = _local_end(launch_spec.address)
-    return _local_end("192.0.2.1") if own.startswith("127.") else own  # No network has that one: the default route
+    if not own.startswith("127."):
+        return own
+    chosen = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", ""), [])
+    addresses = [entry.address for entry in chosen if entry.family == socket.AF_INET]
+    return addresses[0] if addresses else _local_end("192.0.2.1")  # No network has that one: the default route
 
 
 def own_interface(launch_spec: LaunchSpec) -> str:
