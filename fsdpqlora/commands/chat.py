@@ -16,9 +16,10 @@ from fsdpqlora.config.options import (
 )
 from ..config.signatures import takes
 from ..data.masks import ChatFormat
+from ..display import say
 from ..errors import Refused, disk_errors_explained
 from ..inference.answers import split_reply
-from ..ui.views import already_shown, say
+from ..ui.views import already_shown
 
 # %% ../../nbs/commands/13_chat.ipynb #93def5df
 def _typed() -> str:

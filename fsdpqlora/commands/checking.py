@@ -22,6 +22,7 @@ import torch
 
 from ..config import Config
 from ..config.settings import FAST_PATHS, Settings
+from ..display import say
 from ..folder import Tail, append_record
 from ..machine import rank_threads
 from ..planning.choice import Resources, choose_precision
@@ -31,7 +32,6 @@ from ..planning.plan import Plan, make_plan
 from ..planning.selfcheck import SelfCheck, check_file, write_check
 from ..supervision.processes import LaunchSpec, die_with_parent, python_command
 from ..supervision.supervisor import rank_environment
-from ..ui.views import say
 
 # %% ../../nbs/commands/01_checking.ipynb #bafc0989
 def _results(file: Path) -> dict[str, Any]:

@@ -42,6 +42,7 @@ from ..data.audit import audit_text
 from ..data.columns import with_run_columns
 from ..data.preferences import asks_of, wanted_kind
 from ..data.sources import with_absolute_paths, with_objective
+from ..display import say, show_table
 from ..errors import Refused, disk_errors_explained
 from ..folder import RunFolder, append_record, result_step
 from ..inference.answers import split_reply
@@ -58,7 +59,6 @@ from ..training.examples import compute_reference, make_trainer
 from ..training.loop import count_labels, validate
 from ..training.losses import loss_of
 from ..ui.scores import Scores
-from ..ui.views import say, show_table
 
 # %% ../../nbs/commands/12_evaluate.ipynb #07421d2e
 def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder) -> dict[str, Any]:

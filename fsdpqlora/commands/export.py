@@ -21,6 +21,7 @@ from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.masks import ChatFormat
 from ..data.saving import write_generation_config, write_tokenizer
+from ..display import say
 from ..errors import Refused, RunFailed, disk_errors_explained, gib, printable, user_path
 from ..exporting.adapter import plain_rank, write_adapter_weights, write_plain_adapter
 from fsdpqlora.exporting.gguf import (
@@ -37,7 +38,6 @@ from ..inference.tuned import Tuned
 from ..machine import disk_of
 from ..model.adapters import BASE_FILE, CONFIG_FILE
 from ..targets import claimed, new_folder
-from ..ui.views import say
 
 # %% ../../nbs/commands/14_export.ipynb #37f860d0
 @dataclass

@@ -36,6 +36,7 @@ from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.columns import with_run_columns
 from ..data.masks import ChatFormat
+from ..display import say
 from ..errors import Refused, disk_errors_explained, printable
 from ..inference.answers import framing_ids
 from ..inference.engine import Prompt, Reply
@@ -44,7 +45,7 @@ from ..inference.replies import Line, ReplyFile, reply_file
 from ..inference.tuned import Tuned
 from ..planning.job import chosen_tokenizer
 from ..targets import checked_target
-from ..ui.views import already_shown, say
+from ..ui.views import already_shown
 
 # %% ../../nbs/commands/11_generate.ipynb #5383b005
 @dataclass

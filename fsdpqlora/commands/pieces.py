@@ -29,6 +29,7 @@ from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS
 from ..config.settings import Settings
 from ..data.audit import audit_text, lost_text
 from ..data.tokenizer import has_tokenizer
+from ..display import say
 from ..errors import Refused, user_path
 from ..model import adapters
 from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
@@ -43,7 +44,6 @@ from ..training.examples import compute_reference, make_trainer, rows_reached
 from ..training.loop import Callback, Trainer, count_labels, train_loop
 from ..training.objectives import Objective, supervised
 from ..training.state import new_state
-from ..ui.views import say
 
 # %% ../../nbs/commands/16_pieces.ipynb #1238ccec
 _MODEL_OPTIONS = [*FORMAT_OPTIONS, *CHAT_OPTIONS, "init_adapter", "train_embeddings", "use_rslora", "seed", "force"]

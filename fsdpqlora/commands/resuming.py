@@ -24,6 +24,7 @@ from ..data.folders import local_files
 from ..data.layouts import known_columns
 from ..data.preferences import asks_of
 from ..data.sources import is_path, parts_of
+from ..display import say
 from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail
 from ..inference.tuned import base_of_run
@@ -34,7 +35,6 @@ from ..planning.job import Job, with_data
 from ..planning.resources import find_resources
 from ..training.callbacks import BestStep
 from ..training.checkpoints import newest_checkpoint
-from ..ui.views import say
 
 # %% ../../nbs/commands/06_resuming.ipynb #4cfd8685
 def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:

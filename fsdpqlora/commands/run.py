@@ -18,9 +18,10 @@ from fsdpqlora.config.options import (
     RESUMABLE,
 )
 from ..config.signatures import takes
+from ..display import in_notebook
 from ..folder import RunFolder, Tail, best_step
 from ..spelling import spelt
-from ..ui.views import TerminalView, follow, follow_in_background, in_notebook, raise_if_failed
+from ..ui.views import TerminalView, follow, follow_in_background, raise_if_failed
 
 # %% ../../nbs/commands/07_run.ipynb #55d7054c
 class Run:

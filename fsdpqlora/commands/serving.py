@@ -28,6 +28,7 @@ from ..config import Config
 from ..config.options import CHAT_OPTIONS, GENERATE_OPTIONS
 from ..config.settings import Sampling, Settings
 from ..data.tokenizer import load_tokenizer
+from ..display import say
 from ..errors import Refused
 from ..folder import RunFolder
 from ..inference.engine import Engine, Prompt, Reply
@@ -40,7 +41,7 @@ from ..planning.resources import find_resources
 from ..planning.workload import Workload
 from ..ranks import heartbeat
 from ..supervision.processes import is_alive
-from ..ui.views import raise_if_failed, say
+from ..ui.views import raise_if_failed
 
 # %% ../../nbs/commands/10_serving.ipynb #e2aa913d
 MOST_REPLIES = 256  # In a batch. Past this, a pass is all matmuls, and sharing it gains nothing

@@ -28,6 +28,7 @@ from ..data.images import image_root
 from ..data.preferences import asks_of
 from ..data.saving import write_tokenizer
 from ..data.sources import with_absolute_paths
+from ..display import show_table
 from ..errors import Damaged, Refused, user_path
 from ..folder import PRIVATE_FOLDER, RUN_FORMAT, RunFolder, write_record, written_aside
 from ..inference.samples import sample_prompts
@@ -54,7 +55,6 @@ from ..planning.resources import find_resources
 from ..supervision.supervisor import start_supervisor
 from ..targets import checked_target
 from ..training.checkpoints import saved_steps
-from ..ui.views import show_table
 from ..weights.writer import write_tensors
 
 # %% ../../nbs/commands/05_starting.ipynb #44179ee3

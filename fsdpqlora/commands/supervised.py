@@ -19,6 +19,7 @@ from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS
 from ..config.settings import Settings
 from ..config.signatures import takes
 from ..config.values import parse_value
+from ..display import say
 from ..errors import GIB, Refused, disk_errors_explained, gib, user_path
 from ..exporting.merge import write_merged
 from ..folder import RunFolder
@@ -32,7 +33,6 @@ from ..planning.resources import find_resources
 from ..planning.workload import Workload
 from ..supervision.processes import LaunchSpec
 from ..targets import Inputs, claimed, new_folder
-from ..ui.views import say
 from ..weights.prequantized import saved_format
 from ..weights.store import damaged_files, is_whole
 

@@ -24,12 +24,13 @@ from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
+from ..display import in_notebook, say
 from ..errors import disk_errors_explained
 from ..folder import RunFolder
 from ..planning.job import prepare
 from ..planning.plan import Plan, make_plan
 from ..planning.resources import find_resources
-from ..ui.views import block_on, follow_in_background, in_notebook, say
+from ..ui.views import block_on, follow_in_background
 
 # %% ../../nbs/commands/08_train.ipynb #ea453924
 @takes(ALL_OPTIONS)

@@ -18,6 +18,7 @@ from huggingface_hub import CommitOperationAdd, HfApi
 
 from ..config import Config
 from ..config.values import parse_value
+from ..display import say
 from ..errors import Refused
 from .adapter import write_adapter_weights
 from ..folder import RunFolder, Tail, best_step, result_step
@@ -25,7 +26,6 @@ from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..ownership import has_result, own_results, result_files, written_list
 from ..planning.base import public_name
 from ..training.results import newest_adapter
-from ..ui.views import say
 
 # %% ../../nbs/exporting/02_sharing.ipynb #b6abdbd0
 _SHOWN = ["train_type", "context_length", "optimizer", "lr", "lr_scheduler", "wd"]

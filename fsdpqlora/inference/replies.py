@@ -17,9 +17,9 @@ from typing import IO, Any
 
 import xxhash
 
+from ..display import say
 from ..errors import Refused
 from ..folder import PRIVATE_FILE, has_shape, keep_mode, try_lock, written_aside
-from ..ui.views import say
 
 # %% ../../nbs/inference/07_replies.ipynb #9b3658a1
 Line = dict[str, Any]

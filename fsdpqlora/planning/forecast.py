@@ -175,8 +175,8 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
 
 # %% ../../nbs/planning/03_forecast.ipynb #1a6922c0
 _FRONT = (0.99 if torch.version.cuda else 0.65) * GIB  # The caller, supervisor and launcher; a CUDA build is larger
-_RANK = {"cpu": 0.19 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
-_UNSHARED = 0.07 * GIB  # Of that, what a forked CPU rank shares with the others until it has taken some 20 steps
+_RANK = {"cpu": 0.12 * GIB, "cuda": 1.6 * GIB}  # A rank's interpreter and libraries
+_FREED_HEAP = 0.07 * GIB  # What a CPU rank's heap grows to over some 20 steps, however small its tensors are
 _NCCL = GIB // 2
 _COMPILER = 0.7 * GIB  # What compiling adds to a rank, with the C++ compiler that it starts
 
@@ -217,12 +217,13 @@ def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
     per_feature = settings.tokens_per_pass * compute_dtype(settings.precision).itemsize
     on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
     if not rank:
-        return 0
+        return _FREED_HEAP
     scores = _score_bytes(work, settings) / kept_bytes(work, settings)  # These are mapped, and leave no holes
     holes = 0.3 * on_heap * rank["activations"] * (1 - scores)
     if work.training:  # Holes come of rows of other lengths, so a run of a few steps has few
-        return holes * min(1, work.steps / 20)
-    return holes + 0.1 * (sum(rank.values()) - rank["buffers"])
+        unused_heap = max(0, _FREED_HEAP - rank["activations"] - rank["loss"])
+        return (holes + unused_heap) * min(1, work.steps / 20)
+    return holes + _FREED_HEAP + 0.1 * (sum(rank.values()) - rank["buffers"])
 
 # %% ../../nbs/planning/03_forecast.ipynb #79f7cdd3
 def forecast(work: Workload, settings: Settings) -> Forecast:
@@ -230,7 +231,6 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
     size, ranks, rank = work.size, settings.local_ranks, {} if work.streaming else rank_memory(work, settings)
     slack = _allocator_slack(work, settings, rank)
     processes = _FRONT + ranks * (_RANK[settings.device] + _COMPILER * settings.compile) + work.logger_bytes
-    processes -= ranks * _UNSHARED * max(0, 1 - work.steps / 20) * (settings.device == "cpu" and work.training)
     checkpoints = (
         min(work.kept_checkpoints + 1, work.steps) * 4 * (1 + work.moments) * work.trained
     )  # One more while saving
@@ -241,7 +241,7 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
         "run": (checkpoints + result + work.data_bytes) * work.training,
     }
     downloading = ranks * min(DOWNLOAD_BUFFER_BYTES, work.download_bytes)  # Any rank may fetch a shard
-    quantizing = {"buffers": ranks * size.quantizing_bytes + downloading, "runtime": processes}
+    quantizing = {"buffers": ranks * (size.quantizing_bytes + _FREED_HEAP) + downloading, "runtime": processes}
     pinned = _pinned(work, settings)
     if settings.device == "cpu":
         train = {cause: ranks * (n_bytes + pinned.get(cause, 0)) for cause, n_bytes in rank.items()}

@@ -60,7 +60,7 @@ def preload(cells: Any) -> None:
 @contextmanager
 def quietly() -> Iterator[StringIO]:
     """Keep a run's progress out of a notebook's saved output."""
-    with redirect_stderr(StringIO()) as said, patch("fsdpqlora.ui.views.in_notebook", lambda: False):
+    with redirect_stderr(StringIO()) as said, patch("fsdpqlora.display.in_notebook", lambda: False):
         yield said
 
 
