@@ -115,7 +115,7 @@ def _activations(work: Workload, settings: Settings) -> float:
 Causes = dict[str, float]
 
 
-def _buffers(work: Workload, settings: Settings) -> float:
+def _buffers(work: Workload, settings: Settings, logits: float) -> float:
     size, width = work.size, compute_dtype(settings.precision).itemsize
     block_adapter, block_whole = 4 * work.adapter / size.blocks, max(size.trained_weights)
     expanded = (
@@ -133,6 +133,8 @@ def _buffers(work: Workload, settings: Settings) -> float:
     ]
     reducing = max(3 * block_adapter + (width + 8) * block_whole, (width + 4) * max(size.trained_outside))
     held = sum(gathered) * settings.keeps_gathered + 4 * work.trained * settings.no_sync
+    if settings.device == "cpu":  # The logits are gone before a block's gradients are reduced, and leave no cache
+        reducing = max(0, reducing - logits)
     copies = 3 - settings.keeps_gathered  # `held` has the parameters
     return expanded + copies * max(gathered) + width * sum(size.trained_outside) + reducing + held
 
@@ -164,13 +166,13 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         weights += tables * size.vocabulary * size.hidden * width
         weights += (sum(size.frozen_bytes) - offloaded_sum(size.frozen_bytes, settings)) / settings.frozen_shards
     logits = min(settings.tokens_per_pass, chunk_tokens(size.vocabulary, settings.device)) * size.vocabulary
-    logits = max(logits, 2 * work.replies * size.vocabulary)
+    logits = max(logits, 2 * work.replies * size.vocabulary) * (16 if size.capped else 8)
     return {
         "weights": weights,
         **_state((work.trained - _offloaded_training(work, settings)) / settings.shards, work),
         "activations": _activations(work, settings),
-        "loss": logits * (16 if size.capped else 8) + (1 if settings.mlp_tile else 3) * _block_inputs(work, settings),
-        "buffers": _buffers(work, settings),
+        "loss": logits + (1 if settings.mlp_tile else 3) * _block_inputs(work, settings),
+        "buffers": _buffers(work, settings, logits),
     }
 
 # %% ../../nbs/planning/03_forecast.ipynb #1a6922c0
@@ -241,7 +243,7 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
         "run": (checkpoints + result + work.data_bytes) * work.training,
     }
     downloading = ranks * min(DOWNLOAD_BUFFER_BYTES, work.download_bytes)  # Any rank may fetch a shard
-    quantizing = {"buffers": ranks * (size.quantizing_bytes + _FREED_HEAP) + downloading, "runtime": processes}
+    quantizing = {"buffers": ranks * size.quantizing_bytes + downloading, "runtime": processes}
     pinned = _pinned(work, settings)
     if settings.device == "cpu":
         train = {cause: ranks * (n_bytes + pinned.get(cause, 0)) for cause, n_bytes in rank.items()}
