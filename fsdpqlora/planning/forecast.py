@@ -106,8 +106,10 @@ def _activations(work: Workload, settings: Settings) -> float:
     # The backward pass starts with the last block, which needs no room of its own if it has kept everything
     is_rebuilt = recomputed == size.blocks or settings.kept != "all" or recomputed and len(size.block_uses) > 1
     passing += _saved(work, settings, "all", most=True) * bool(is_rebuilt)
-    passing += kept_bytes(work, settings) / 2 * (size.capped or not size.packed)  # The gradients of scores or of a scan
-    passing += _score_bytes(work, settings) / 2 * size.capped  # Softmax's backward pass has two in float32 at once
+    if not size.packed:  # The gradients of scores or of a scan
+        passing += kept_bytes(work, settings) / 2
+    if size.capped:  # Softmax's backward pass has two float32 gradients at once; if packed, of one example at a time
+        passing += _score_bytes(work, settings) * (min(1, work.longest_row / tokens) if size.packed else 0.5)
     on_host = offloaded_activations(work, settings) * max(0, 1 - 2 / (recomputed or size.blocks))  # Two are on the way
     return passing + waiting - on_host
 
