@@ -274,9 +274,10 @@ def against_trl():
 
 
 def self_check():
-    """The self-check passes every path in its minute, and measures the links."""
+    """The self-check passes every path, and measures the links."""
     config = Config("any")
-    check = self_checked(find_resources(config), config, list(FAST_PATHS)).check
+    paths = [path for path in FAST_PATHS if path != "peer" or torch.cuda.device_count() > 1]
+    check = self_checked(find_resources(config), config, paths).check
     for path, found in check.paths.items():
         print_row(path, found["verdict"], found["detail"])
     print_row(rates_text(check.rates))

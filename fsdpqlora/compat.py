@@ -6,8 +6,9 @@
 __all__ = ['flash_kernels', 'scale_in_place', 'op_overload', 'fully_shard', 'as_shard', 'mark_dynamic', 'on_compiling',
            'compile_errors', 'compiler_settings', 'record_allocations', 'dump_allocations', 'stack_config',
            'ignored_tensors', 'float32_modules', 'expert_activation', 'expert_norm', 'delegates_attention',
-           'attention_name', 'set_attention', 'generating_on', 'without_timm', 'load_processor', 'import_transformers',
-           'load_bitsandbytes', 'load_bitsandbytes_uncompiled', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only']
+           'group_keys_only_if', 'attention_name', 'set_attention', 'generating_on', 'without_timm', 'load_processor',
+           'import_transformers', 'load_bitsandbytes', 'load_bitsandbytes_uncompiled', 'TorchDispatchMode',
+           'tree_leaves', 'tree_map_only']
 
 # %% ../nbs/04_compat.ipynb #37faf9c9
 import importlib
@@ -134,6 +135,20 @@ def delegates_attention(model: Any) -> bool:
     )
 
 # %% ../nbs/04_compat.ipynb #677adb94
+def group_keys_only_if(has_kernel: Callable[[Tensor], bool]) -> None:
+    """Have transformers pass grouped keys to SDPA only if `has_kernel(key)`, and repeat them otherwise."""
+    from transformers.integrations import sdpa_attention
+
+    # It assumes that every card has flash attention. Without that, grouped keys get the kernel that holds all scores
+    original = getattr(sdpa_attention.use_gqa_in_sdpa, "original", sdpa_attention.use_gqa_in_sdpa)
+
+    def use_gqa_in_sdpa(mask: Tensor | None, key: Tensor, *rest: Any) -> bool:
+        return original(mask, key, *rest) and has_kernel(key)
+
+    use_gqa_in_sdpa.original = original  # type: ignore[attr-defined]
+    sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
+
+
 def attention_name(model: Any) -> str:
     """The attention function of a model's decoder."""
     return model.config.get_text_config()._attn_implementation

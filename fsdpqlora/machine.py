@@ -147,9 +147,9 @@ class Gpu:
 CUDA_CONTEXT = GIB // 2  # What a process takes from a card before it allocates anything
 
 _PROBE = """
-import json, torch
+import json, sys, torch
 cards = []
-for index in range(max(1, torch.cuda.device_count())):
+for index in range(max(1, torch.cuda.device_count()))[: int(sys.argv[1]) or None]:
     free, total = torch.cuda.mem_get_info(index)
     torch.ones(1, device=f"cuda:{index}").add(1).item()
     cards.append([torch.cuda.get_device_name(index), free, total, torch.cuda.get_device_capability(index)[0]])
@@ -192,8 +192,8 @@ def _unusable(card: list[str], error: str) -> Refused:
     )
 
 # %% ../nbs/05_machine.ipynb #9559480a
-def find_gpus(root: Path = Path("/")) -> list[Gpu]:
-    """The visible GPUs. Refuses if the machine has one that torch cannot use."""
+def find_gpus(root: Path = Path("/"), most: int = 0) -> list[Gpu]:
+    """The visible GPUs, or the first `most` of them. Refuses if torch cannot use one of those."""
     if not (installed := _installed_cards()):
         hidden = any(os.environ.get(f"{name}_VISIBLE_DEVICES") in ("", "-1") for name in ("CUDA", "HIP", "ROCR"))
         if (root / "dev/kfd").exists() and not hidden:  # ROCm's device
@@ -201,7 +201,7 @@ def find_gpus(root: Path = Path("/")) -> list[Gpu]:
                 "This machine has an AMD GPU, and only NVIDIA's are supported. Pass --device cpu to do without."
             )
         return []
-    probe = _ask_driver([sys.executable, "-c", _PROBE])
+    probe = _ask_driver([sys.executable, "-c", _PROBE, str(most)])
     if probe.returncode:
         errors = re.findall(r"^\S*Error: .*", probe.stderr, re.MULTILINE)
         raise _unusable(installed[0], errors[-1] if errors else probe.stderr[-200:])

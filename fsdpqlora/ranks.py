@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TIMEOUT', 'listeners', 'join_ranks', 'this_rank', 'rank_count', 'sum_over_ranks', 'from_all_ranks', 'from_rank_0',
-           'local', 'whole', 'to_device', 'compute_dtype', 'heartbeat', 'StatusFile']
+           'local', 'whole', 'compute_dtype', 'heartbeat', 'StatusFile']
 
 # %% ../nbs/07_ranks.ipynb #8ceb6b30
 import os
@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .devices import card_memory, use_card
 from .folder import write_json
 
 # %% ../nbs/07_ranks.ipynb #95fa8dcd
@@ -27,7 +28,7 @@ TIMEOUT = timedelta(days=2)
 def join_ranks(device: str, store: dist.Store | None = None) -> None:
     """Join the process group that `RANK` and `WORLD_SIZE` describe. With no `store`, `MASTER_ADDR` is the place."""
     if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        use_card(int(os.environ["LOCAL_RANK"]))
     backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, store=store)
@@ -79,12 +80,6 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
 
 # %% ../nbs/07_ranks.ipynb #af856845
-def to_device(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
-    """A host tensor on `device`. A copy from pageable memory would make the host wait for the card."""
-    is_pinned = torch.device(device).type == "cuda" and torch.cuda.is_available()
-    return (tensor.pin_memory() if is_pinned else tensor).to(device, non_blocking=True)
-
-
 def compute_dtype(precision: str) -> torch.dtype:
     """The dtype that matmuls are computed in."""
     return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16_autocast": torch.float16}[precision]
@@ -114,7 +109,6 @@ class StatusFile:
         moved_on = any(self.status.get(key) != changes[key] for key in ("phase", "step", "compiling") if key in changes)
         self.status |= ({"done": None} if moved_on else {}) | changes
         if moved_on or time.monotonic() - self.written > 0.5:
-            if torch.cuda.is_initialized():
-                self.status |= {"gpu": torch.cuda.memory_reserved(), "gpu_peak": torch.cuda.max_memory_reserved()}
+            self.status |= card_memory()
             self.written = time.monotonic()
             write_json(self.path, self.status | {"pid": os.getpid(), "time": time.time()}, durable=False)

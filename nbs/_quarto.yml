@@ -61,3 +61,4 @@ website:
           - auto: ui
           - auto: supervision
           - auto: commands
+          - auto: simulation

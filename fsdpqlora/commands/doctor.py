@@ -53,7 +53,8 @@ def doctor(device: str = "auto") -> None:
         print(f"GPU {index}: {gpu.name}, {gib(gpu.memory)} free, {'with' if gpu.bf16 else 'without'} bf16")
     launch_spec = LaunchSpec(resources.device, len(resources.gpus) or 2, hang_seconds=60)
     run_supervised(partial(_try_product, launch_spec.device), launch_spec)
-    check = self_checked(resources, config, list(FAST_PATHS)).check
+    paths = [path for path in FAST_PATHS if path != "peer" or len(resources.gpus) > 1]
+    check = self_checked(resources, config, paths).check
     for path, found in check.paths.items():
         print(f"Self-check of {FAST_PATHS[path]}: {found['verdict']} ({found['detail']})")
     print(f"Rates measured: {rates_text(check.rates) or 'none'}")

@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import Any
 
 from .background import release, run_supervised
-from .checking import paths_to_check, self_checked
+from .checking import self_checked, training_paths
 from fsdpqlora.commands.generate import (
     SAMPLING_OPTIONS,
     Client,
@@ -101,7 +101,7 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
     show_table(audit_text(job.corpus))
     work = job.workload(resources := find_resources(config), training=False)
     config = replace(job.config, use_gradient_checkpointing=False, compile=False)
-    resources = self_checked(resources, config, paths_to_check(choose(work, config, resources), config))
+    resources = self_checked(resources, config, training_paths(choose(work, config, resources), work.size), work.size)
     settings = choose(work, config, resources)
     for line in resources.check.lines(config):
         say(line)

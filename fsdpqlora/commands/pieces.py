@@ -29,6 +29,7 @@ from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS
 from ..config.settings import Settings
 from ..data.audit import audit_text, lost_text
 from ..data.tokenizer import has_tokenizer
+from ..devices import card_count
 from ..display import say
 from ..errors import Refused, user_path
 from ..model import adapters
@@ -80,7 +81,7 @@ def _leave_ranks() -> None:
 
 def _for_these_ranks(config: Config) -> Config:
     if "WORLD_SIZE" in os.environ and not dist.is_initialized():  # torchrun starts the processes, and no more
-        join_ranks("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+        join_ranks("cuda" if config.device != "cpu" and card_count() else "cpu")
         atexit.register(_leave_ranks)
     nodes = max(1, rank_count() // int(os.environ.get("LOCAL_WORLD_SIZE", rank_count())))
     place = {

@@ -29,7 +29,7 @@ from ..errors import disk_errors_explained
 from ..folder import RunFolder
 from ..planning.job import prepare
 from ..planning.plan import Plan, make_plan
-from ..planning.resources import find_resources
+from ..planning.resources import find_resources, with_known_check
 from ..ui.views import block_on, follow_in_background
 
 # %% ../../nbs/commands/08_train.ipynb #ea453924
@@ -40,7 +40,8 @@ def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> 
     config = make_config(model_name, dataset, **options)
     release()
     resources = find_resources(config, for_real=False)
-    return make_plan(prepare(config, for_real=False, ranks=resources.ranks(config)), resources)
+    job = prepare(config, for_real=False, ranks=resources.ranks(config))
+    return make_plan(job, with_known_check(resources, config, job.base.size))
 
 
 @takes(ALL_OPTIONS)

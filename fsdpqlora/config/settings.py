@@ -15,10 +15,12 @@ from ..errors import Refused
 FAST_PATHS = {
     "matmul": "the fused 4-bit matmul",
     "attention": "flash attention",
+    "experts": "grouped experts",
     "streaming": "weight streaming",
     "offload": "prefetched activation offload",
     "tiling": "the tiled MLP",
     "few_tokens": "bitsandbytes' kernel for few tokens",
+    "peer": "direct copies between cards",
     "compile": "torch.compile",
 }
 

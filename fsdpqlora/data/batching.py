@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..config import Config
 from .masks import Row
-from ..ranks import to_device
+from ..devices import to_device
 
 # %% ../../nbs/data/11_batching.ipynb #80c32813
 @lru_cache(maxsize=1)

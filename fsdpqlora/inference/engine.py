@@ -28,6 +28,7 @@ from transformers import (
 from ..compat import generating_on
 from ..config.settings import Sampling, Settings
 from ..data.images import Vision
+from ..errors import RunFailed
 from .answers import reply_text
 from ..model.families import can_pad_left, family_of
 from ..ranks import compute_dtype, heartbeat
@@ -50,6 +51,17 @@ def padded(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
     return torch.tensor(rows), (torch.arange(len(rows[0]), 0, -1) <= lengths[:, None]).long()
 
 # %% ../../nbs/inference/02_engine.ipynb #7fd0c487
+def _require_finite(ids: Tensor, scores: Tensor) -> Tensor:
+    """A token picked from NaNs would be token 0, which usually makes an empty reply."""
+    if not scores.amax(dim=1).isfinite().all():  # A model may rule a token out with minus infinity
+        raise RunFailed(
+            "The model's logits are not finite, so there is no reply. In fp16 it may have overflowed: pass "
+            "--precision fp32. Otherwise its weights are at fault.",
+            cause="not_finite",
+        )
+    return scores
+
+
 class _Chooser:
     def __init__(self, prompts: Sequence[Prompt], sampling: Sampling, device: str) -> None:
         self.starts = [max(len(one.ids) for one in prompts) - len(prompt.ids) for prompt in prompts]
@@ -162,7 +174,9 @@ def _generate(engine: Engine, prompts: list[Prompt], sampling: Sampling, on_text
         engine.vision.inputs(list(map(Path, prompts[0].images)), ids) if engine.vision and prompts[0].images else {}
     )
     collector = _Collector(engine, len(prompts), sampling.stop or (), on_text)
-    is_greedy = not sampling.temperature and sampling.repetition_penalty == 1
+    processors = LogitsProcessorList([_require_finite])
+    if sampling.temperature or sampling.repetition_penalty != 1:
+        processors.append(_Chooser(prompts, sampling, device))
     model.generation_config = GenerationConfig(use_cache=True)
     model.config.get_text_config().output_router_logits = False  # Which would ask for a loss that balances experts
     model.base_model.rope_deltas = None  # Qwen remembers how far the last prompt's pictures moved the positions
@@ -170,7 +184,7 @@ def _generate(engine: Engine, prompts: list[Prompt], sampling: Sampling, on_text
         model.generate(
             **{name: tensor.to(device) for name, tensor in inputs.items()},
             max_new_tokens=sampling.max_new_tokens,
-            logits_processor=LogitsProcessorList([] if is_greedy else [_Chooser(prompts, sampling, device)]),
+            logits_processor=processors,
             stopping_criteria=StoppingCriteriaList([collector]),
             synced_gpus=engine.is_sharded,
         )

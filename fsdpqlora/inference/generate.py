@@ -6,7 +6,8 @@
 __all__ = ['block_cards', 'load_for_generation']
 
 # %% ../../nbs/inference/01_generate.ipynb #81545cab
-from functools import partial
+from collections import UserDict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,14 +18,14 @@ from transformers import (
 
 from ..compat import tree_map_only
 from ..config.settings import Settings
+from ..devices import current_card
 from .tuned import Tuned
 from ..model.attention import choose_attention
 from ..model.families import find_blocks
 from ..parallel.assembly import mapped_model
-from ..parallel.blocks import follow_blocks
+from ..parallel.blocks import choose_matmuls, follow_blocks
 from ..parallel.policy import Placement, stream_blocks
 from ..ranks import heartbeat
-from ..weights.linear import QuantizedLinear
 
 # %% ../../nbs/inference/01_generate.ipynb #c4031c33
 def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
@@ -33,34 +34,47 @@ def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
     return [None] * (n_blocks - len(resident)) + [*resident]
 
 
-def _move_inputs(device: torch.device, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+def _moved(value: Any, device: torch.device, via_host: bool) -> Any:
+    """`value`, with all of its tensors on `device`."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, UserDict):  # Gemma 3n and 4 keep the keys that blocks share in one, which blocks write to
+            leaf.update(_moved(dict(leaf), device, via_host))
+            return leaf
+        if via_host and leaf.device != device:
+            leaf = leaf.cpu()
+        return leaf.to(device)
+
+    return tree_map_only((torch.Tensor, UserDict), move, value)
 
 
-def _move_output(device: torch.device, module: nn.Module, args: tuple, output: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), output)
+def _cross_cards(blocks: list[nn.Module], devices: list[torch.device], via_host: bool) -> None:
+    """Bring each block's inputs to its card, and the last one's output back to the first card."""
+    for block, device in zip(blocks, devices, strict=True):
+        block.register_forward_pre_hook(
+            lambda _, args, kwargs, device=device: _moved((args, kwargs), device, via_host), with_kwargs=True
+        )
+    blocks[-1].register_forward_hook(lambda _, args, output: _moved(output, current_card(), via_host))
 
 
 def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> PreTrainedModel:
     """The whole model in this process. `room` has an entry for each GPU."""
     store, values, placed = tuned.base.store(settings.device), tuned.values(), set[nn.Module]()
     heartbeat(phase="load")
-    model = mapped_model(store, tuned.base.spec, settings, values)
+    # The embedding stays on the host, as it does when any block is offloaded, since a token needs one row of it
+    model = mapped_model(store, tuned.base.spec, replace(settings, offloaded_blocks=1), values)
     choose_attention(model, packed=False)
-    blocks, first = (
-        find_blocks(model),
-        torch.device("cuda", torch.cuda.current_device()) if room else torch.device("cpu"),
-    )
-    for (name, block), card in zip(blocks.items(), block_cards(len(blocks), room), strict=True):
-        device = torch.device("cuda", card) if card else first
+    blocks = find_blocks(model)
+    first = current_card() if room else torch.device("cpu")
+    cards = block_cards(len(blocks), room)
+    devices = [torch.device("cuda", card) if card else first for card in cards]
+    for (name, block), card, device in zip(blocks.items(), cards, devices, strict=True):
         Placement(values, device, placed=placed).place(block, name, offload=card is None)
-        block.register_forward_pre_hook(partial(_move_inputs, device), with_kwargs=True)
         heartbeat()
-    block.register_forward_hook(partial(_move_output, first))
     Placement(values, first, placed=placed).place(model, "")
-    for layer in (module for module in model.modules() if isinstance(module, QuantizedLinear)):
-        layer.fused = "matmul" not in settings.plain_paths
-        layer.for_few_tokens = bool(room) and "few_tokens" not in settings.plain_paths
+    if any(cards):
+        _cross_cards(list(blocks.values()), devices, via_host="peer" in settings.plain_paths)
+    choose_matmuls(model, settings, few_tokens=bool(room))
     follow_blocks(list(blocks.values()), on_cpu=not room, with_experts=False)
     stream_blocks(list(blocks.values())[: max(0, len(blocks) - sum(room))], settings, first, with_experts=False)
     return model

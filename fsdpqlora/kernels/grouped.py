@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..devices import capability, to_device
 from fsdpqlora.kernels.matmul import (
     HEAP_TILE_BYTES,
     is_native,
@@ -26,7 +27,7 @@ def _has_kernel(x: Tensor, weights: Tensor) -> bool:
     if any(width * x.itemsize % 16 for width in weights.shape[1:]):
         return False
     if x.is_cuda:
-        return x.dtype == torch.bfloat16 and torch.cuda.get_device_properties(x.device).major in (9, 10)
+        return x.dtype == torch.bfloat16 and capability(x.device) in (9, 10)
     return is_native(x.device.type, x.dtype)
 
 
@@ -38,7 +39,7 @@ def grouped_mm(
 ) -> Tensor:
     """Each run of `x` times its expert's weight."""
     if fused and _has_kernel(x, weights):
-        offsets = torch.tensor(list(accumulate(counts)), dtype=torch.int32).to(x.device, non_blocking=True)
+        offsets = to_device(torch.tensor(list(accumulate(counts)), dtype=torch.int32), x.device)
         return nn.functional.grouped_mm(x.contiguous(), weights, offs=offsets)
     return torch.cat([rows @ weight for rows, weight in zip(x.split(counts), weights.unbind(), strict=True)])
 

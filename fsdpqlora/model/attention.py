@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedModel
 
-from ..compat import set_attention
+from ..compat import group_keys_only_if, set_attention
+from ..devices import to_device
 from ..kernels.attention import flash_attention, has_flash, visible_keys
 from .families import caps_attention, length_scaled_rotaries
-from ..ranks import to_device
 from ..weights.linear import autocast_input
 
 # %% ../../nbs/model/04_attention.ipynb #13dd9697
@@ -117,8 +117,13 @@ def rotations_by_example(model: nn.Module, lengths: list[int]) -> Iterator[None]
             del rotary.forward
 
 # %% ../../nbs/model/04_attention.ipynb #8606ee17
+def _takes_grouped_keys(key: Tensor) -> bool:
+    return has_flash(key.device, autocast_input(key[:0]).dtype, key.shape[-1])
+
+
 def choose_attention(model: PreTrainedModel, packed: bool, flash: bool = True) -> None:
     """Set the model's attention for packed micro-batches, or for padded ones."""
+    group_keys_only_if(_takes_grouped_keys)
     if packed:
         set_attention(model, PACKED if flash else f"{PACKED}_plain")
     elif caps_attention(model):

@@ -46,7 +46,7 @@ def adapter_places(parameters: list[str]) -> dict[str, str]:
 def sort_by_expert(top_k_index: Tensor, n_experts: int) -> tuple[Tensor, Tensor, list[int]]:
     """The choices' experts in order, their flat positions, and each one's count. An index past the last is dropped."""
     experts, choices = top_k_index.flatten().sort(stable=True)
-    counts = torch.searchsorted(experts, torch.arange(n_experts + 1).to(experts)).diff().tolist()  # GPU sync
+    counts = torch.searchsorted(experts, torch.arange(n_experts + 1, device=experts.device)).diff().tolist()  # GPU sync
     return experts[: sum(counts)], choices[: sum(counts)], counts
 
 # %% ../../nbs/model/05_experts.ipynb #952848a3

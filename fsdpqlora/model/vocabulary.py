@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ..ranks import to_device
+from ..devices import to_device
 from ..weights.linear import FrozenMatmul, autocast_input
 from ..weights.store import row_pieces
 
@@ -54,16 +54,19 @@ class Embedding(nn.Module):
         self.lookup, self.weight, self.dtype = original, table, dtype
         self.token_adapter: TokenRows | None = None
         self.host_ids: Tensor | None = None  # The next ids, so that reading them back need not wait for the card
+        # Its device is the model's. The ids' may not be, since Llama 4 sends them to wherever the table is
+        self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)
 
     def _rows(self, ids: Tensor) -> Tensor:
-        if self.weight.device == ids.device:
+        if self.weight.device == self.anchor.device:
             return self.weight[ids.reshape(-1)]
         known, self.host_ids = self.host_ids, None
         host_ids = known if known is not None and known.shape == ids.shape else ids.cpu()
-        return to_device(self.weight[host_ids.reshape(-1)], ids.device)
+        return to_device(self.weight[host_ids.reshape(-1)], self.anchor.device)
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self._rows(ids).to(self.dtype)
+        ids = ids.to(rows.device)
         if self.token_adapter and self.token_adapter.enabled:
             trained, which = (ids.reshape(-1, 1) == self.token_adapter.tokens).max(dim=1)
             rows = torch.where(trained[:, None], self.token_adapter.trainable_tokens_delta[which].to(self.dtype), rows)

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import devices
+
 # %% ../../nbs/parallel/01_link.ipynb #b12e9f73
 class Link:
     """Copies that run in order, beside the computation. On a CPU, a thread plays the side stream."""
@@ -45,33 +47,33 @@ class CudaLink(Link):
     """A side stream and its events."""
 
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+        self.stream = devices.side_stream(device)
         self.device = self.stream.device
 
     def host_buffer(self, n_bytes: int) -> Tensor:
         pages = mmap.mmap(-1, n_bytes, flags=mmap.MAP_PRIVATE)  # Two registered buffers may not share a page
-        buffer, portable = torch.frombuffer(pages, dtype=torch.uint8), 1
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), n_bytes, portable))
+        buffer = torch.frombuffer(pages, dtype=torch.uint8)
+        devices.pin(buffer)
         weakref.finalize(buffer, self._unpin, buffer.data_ptr(), pages).atexit = False
         return buffer
 
     def _unpin(self, address: int, pages: mmap.mmap) -> None:
         """`pages` is an argument so that it is still mapped."""
         self.stream.synchronize()
-        torch.cuda.cudart().cudaHostUnregister(address)
+        devices.unpin(address)
 
     def computed(self) -> Any:
-        return torch.cuda.current_stream(self.device).record_event()
+        return devices.compute_stream(self.device).record_event()
 
     def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        torch.cuda.set_device(self.device)  # A new thread starts on card 0, and would make a context there
+        devices.use_card(self.device.index)  # A new thread starts on card 0, and would make a context there
         self.stream.wait_event(after)
-        with torch.cuda.stream(self.stream):
+        with devices.on_stream(self.stream):
             target.data.copy_(source.data, non_blocking=True)
-        return self.stream.record_event(torch.cuda.Event(blocking=True))  # A thread that waits for it sleeps
+        return self.stream.record_event(devices.sleeping_event())
 
     def wait(self, copied: Any) -> None:
-        torch.cuda.current_stream(self.device).wait_event(copied)
+        devices.compute_stream(self.device).wait_event(copied)
 
     def finish(self, copied: Any) -> None:
         copied.synchronize()

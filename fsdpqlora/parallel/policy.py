@@ -18,6 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
 from ..compat import as_shard, fully_shard
 from ..config.settings import Settings
+from ..devices import card_count
 from ..model.adapters import Values, file_name, fresh_values
 from ..model.families import find_blocks
 from ..model.vocabulary import Head
@@ -129,7 +130,7 @@ def apply_policy(
     **choices: Any,  # Fields of `Settings` to change, such as `recomputed_blocks` or `weight_source`
 ) -> None:
     """Shard, place and wrap a model's blocks. Every rank must call this."""
-    usual = Settings("cuda" if torch.cuda.is_available() else "cpu", rank_count()) if settings is None else settings
+    usual = Settings("cuda" if card_count() else "cpu", rank_count()) if settings is None else settings
     chosen, blocks = replace(usual, **choices), find_blocks(model)
     mesh, device = make_mesh(chosen) if settings is None else mesh, torch.device(chosen.device)
     gathers, offloaded = chosen.weight_source == "gathered", chosen.offloaded(len(blocks))

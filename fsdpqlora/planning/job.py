@@ -6,6 +6,7 @@
 __all__ = ['chosen_tokenizer', 'Job', 'with_data', 'new_job', 'prepare']
 
 # %% ../../nbs/planning/10_job.ipynb #4cd38652
+import math
 from dataclasses import dataclass, fields, replace
 from datetime import date
 from functools import partial
@@ -33,6 +34,7 @@ from .defaults import default_context, examples_in_step, with_defaults
 from .workload import Workload, largest_pass
 from ..training.adam8bit import BLOCK
 from ..training.examples import check_loss
+from ..training.loop import steps_between_evals
 from ..training.losses import loss_of
 from ..training.results import newest_adapter
 from ..training.state import MOMENTS
@@ -42,6 +44,13 @@ def _forward_steps(asks: set[str], schedule: Schedule) -> float:
     """The steps' worth of forward passes that the reference and KTO's estimate take."""
     epoch = min(schedule.steps, schedule.n_rows / schedule.rows_per_step)
     return epoch * bool(asks & {"reference", "rejected_reference", "kl"}) + (epoch + schedule.steps) * ("kl" in asks)
+
+
+def _sampled_tokens(config: Config, steps: int) -> int:
+    """At most: the prompts are answered together, and any reply may run to its limit."""
+    if not config.sample_prompts:
+        return 0
+    return math.ceil(steps / steps_between_evals(steps, config)) * config.sample_tokens
 
 
 def chosen_tokenizer(config: Config, base: Base, folder: Path | None) -> Any:
@@ -111,6 +120,7 @@ class Job:
             context=float(np.average(lengths, weights=lengths)) / sides,
             label_share=1 if "prompt" in asks else float(np.concatenate(sample).mean()),
             forward_steps=_forward_steps(asks, schedule),
+            sampled_tokens=_sampled_tokens(config, schedule.steps) if training else 0,
         )
 
 # %% ../../nbs/planning/10_job.ipynb #a0fd85fa

@@ -24,7 +24,7 @@ from .advice import Changes, as_flags, faster_options, other_machine, other_opti
 from .choice import ANY_HOST, COMPILE_SECONDS, Resources, choose, demands, reasons, time_of
 from .forecast import Forecast, forecast
 from .job import Job, with_data
-from .speed import limiter
+from .speed import limiter, token_seconds
 from .workload import Workload
 from ..spelling import spelt
 from ..training.losses import loss_of
@@ -110,17 +110,18 @@ def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
 _FORWARD_SHARE = 0.4  # Of a step's time: a half, or a third if every block is checkpointed
 
 
+def _other_seconds(plan: "Plan") -> float:
+    """The time of compiling and of answering `sample_prompts`."""
+    gpu = next(iter(plan.resources.gpus), None)
+    per_token = token_seconds(plan.work, plan.settings, gpu, plan.resources.rates(plan.settings.precision))
+    return plan.work.sampled_tokens * per_token + (COMPILE_SECONDS if plan.settings.compile else 0)
+
+
 def _speed(plan: "Plan") -> dict[str, Any]:
     causes = time_of(plan.work, plan.settings, plan.resources)
     seconds, price, limit = sum(causes.values()), plan.job.config.price_per_hour, limiter(causes)
-    rate, hours = (
-        plan.work.step_tokens / seconds,
-        (
-            seconds * (plan.work.steps + _FORWARD_SHARE * plan.work.forward_steps)
-            + COMPILE_SECONDS * plan.settings.compile
-        )
-        / 3600,
-    )
+    rate = plan.work.step_tokens / seconds
+    hours = (seconds * (plan.work.steps + _FORWARD_SHARE * plan.work.forward_steps) + _other_seconds(plan)) / 3600
     faster = plan.fits and faster_options(plan.job, plan.resources, rate, waits=limit.startswith("the "))
     rates, measured = asdict(plan.resources.rates(plan.settings.precision)), plan.resources.check.rates
     return {

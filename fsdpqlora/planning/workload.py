@@ -31,6 +31,7 @@ from fsdpqlora.model.families import (
     head_width,
     in_tower,
     layer_configs,
+    overflows_fp16,
 )
 from ..model.skeleton import slots_of, table_names
 from ..model.spec import ModelSpec, loads_tower
@@ -76,6 +77,10 @@ class ModelSize:
     expert_adapter: int = 0  # The parameters of adapters on experts
     needs_flash: bool = False  # Without that kernel, attention's scores exist in full
     window: float = math.inf  # The shortest sliding window or chunk of attention
+    overflows_fp16: bool = False
+    experts: int = 0  # In the block that has the most
+    expert_width: int = 0  # The features between an expert's two matmuls
+    has_dora: bool = False
 
     @cached_property
     def block_uses(self) -> Counter[BlockUse]:
@@ -181,6 +186,12 @@ def _picture_states(config: Any, spec: ModelSpec) -> int:
     return (depth + 12) * getattr(tower, "embed_dim", tower.hidden_size) * patches
 
 # %% ../../nbs/planning/02_workload.ipynb #785ea5f6
+def _expert_sizes(model: PreTrainedModel, hidden: int) -> dict[str, Any]:
+    shapes = [experts.down_proj.shape for experts in block_experts(model).values()]
+    count, *matrix = max(shapes, default=(0, 0, 0))
+    return {"experts": count, "expert_width": math.prod(matrix) // hidden}
+
+
 def measure_model(
     model: PreTrainedModel,  # The model spec's skeleton
     spec: ModelSpec,
@@ -210,6 +221,9 @@ def measure_model(
         matmul_outputs=round(outputs),
         last_weights=hidden * mlp * (is_dense and not needs_last_output),
         picture=_picture_states(model.config, spec),
+        overflows_fp16=overflows_fp16(model.config),
+        has_dora=bool((spec.adapter or {}).get("use_dora")),
+        **_expert_sizes(model, hidden),
         **_kept_besides(model, spec, sum(n_out for n_out, _ in adapted) // len(blocks), mlp),
         **_attention_sizes(model, trial),
         **_weight_sizes(model, spec, stored_width, skipped),
@@ -254,6 +268,7 @@ class Workload:
     kept_checkpoints: int = 2
     forward_steps: float = 0  # Forward passes besides those of the steps, in steps' worth
     replies: int = 0  # That are generated at once
+    sampled_tokens: int = 0  # Passes of one token each, that the answers to `sample_prompts` take over the run
 
     @property
     def adapter(self) -> int:

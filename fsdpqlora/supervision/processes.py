@@ -37,11 +37,6 @@ class LaunchSpec:
     address: str = ""  # Of node 0
     port: int = 0  # Where the ranks meet; the supervisors meet at the next
 
-    @property
-    def forks(self) -> bool:
-        """Whether ranks are forks, which share their imports. On a GPU, any import may have touched the driver."""
-        return self.device == "cpu"
-
 # %% ../../nbs/supervision/02_processes.ipynb #8011c5fd
 def import_libraries() -> None:
     """Import torch and transformers, in a process that is ours alone, faster than they would be otherwise."""

@@ -67,12 +67,13 @@ class Attempt:
         for status in folder.logs.glob("rank[0-9]*.status"):
             status.unlink()
         self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.agent_folder = tempfile.TemporaryDirectory(prefix="fsdpqlora-", ignore_cleanup_errors=True)
         command = python_command(
-            "fsdpqlora.supervision.launcher" if launch_spec.forks else "fsdpqlora.supervision.spawner",
+            "fsdpqlora.supervision.launcher",
             folder.path,
             json.dumps(asdict(launch_spec)),
+            self.agent_folder.name,
             *(inherited := [task, theirs.fileno(), meeting]),
-            with_libraries=launch_spec.forks,
         )
         with theirs, (folder.logs / "launcher.log").open("w") as log:
             self.launcher = subprocess.Popen(
@@ -126,6 +127,7 @@ class Attempt:
         deadline = time.monotonic() + 20  # A process stuck in a driver cannot be killed
         while any(map(is_alive, self.pids)) and time.monotonic() < deadline:
             time.sleep(0.02)
+        self.agent_folder.cleanup()
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #4dcb255c
 def failure(attempt: Attempt) -> dict[str, Any] | None:

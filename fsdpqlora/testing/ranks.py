@@ -10,7 +10,7 @@ import importlib
 import multiprocessing
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from io import StringIO
@@ -24,7 +24,8 @@ from huggingface_hub import constants
 
 from ..config.settings import FAST_PATHS
 from ..errors import Explained
-from ..planning.selfcheck import SelfCheck, check_file, write_check
+from ..machine import Gpu
+from ..planning.selfcheck import SelfCheck, Widths, check_file, write_check
 from ..ranks import join_ranks
 from ..supervision.diagnosis import Evidence, diagnose
 from ..supervision.processes import error_report
@@ -33,10 +34,12 @@ from .sandbox import quietly, scratch, wait_until
 # %% ../../nbs/testing/03_ranks.ipynb #0e1c5c50
 def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environment: dict, hub: dict) -> None:
     vars(constants).update(hub)  # A fork server has the environment and the hub that it began with
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(world_size))
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     try:
-        join_ranks("cpu", torch.distributed.FileStore(f"{folder}/rendezvous", world_size))
+        if has_cards := "SIMULATED_CARDS" in environment:
+            importlib.import_module("fsdpqlora.simulation.patches").install()
+        join_ranks("cuda" if has_cards else "cpu", torch.distributed.FileStore(f"{folder}/rendezvous", world_size))
         (folder / f"{rank}.result").write_bytes(cloudpickle.dumps(cloudpickle.loads(payload)()))
         if torch.distributed.get_backend() == "gloo":
             torch.distributed.barrier()
@@ -46,7 +49,7 @@ def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environ
 
 
 def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
-    """What `function` returns on each of `world_size` gloo processes."""
+    """What `function` returns on each of `world_size` gloo processes, which have any simulated cards."""
     context: Any = multiprocessing.get_context("forkserver" if torch.version.cuda else "fork")
     folder = scratch()
     context.set_forkserver_preload(["fsdpqlora.testing.reference", "fsdpqlora.commands.train"])
@@ -95,7 +98,7 @@ def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
         yield said
 
 # %% ../../nbs/testing/03_ranks.ipynb #8c8c2fdd
-def assume_checked(precision: str = "fp32") -> None:
-    """Record that every fast path has passed on CPU ranks."""
+def assume_checked(precision: str = "fp32", gpus: Sequence[Gpu] = (), widths: Widths | None = None) -> None:
+    """Record that every fast path has passed on these cards, or on CPU ranks."""
     passed = SelfCheck({path: {"verdict": "ok", "detail": ""} for path in FAST_PATHS})
-    write_check(passed, check_file((), precision))
+    write_check(passed, check_file(gpus, precision), widths or Widths())

@@ -29,10 +29,11 @@ from ..data.corpus import Corpus
 from ..data.masks import Row
 from ..data.preferences import asks_of, common_start
 from ..data.turns import column_key
+from ..devices import to_device
 from ..errors import Refused, RunFailed
 from ..model.adapters import set_dropout
 from ..model.families import length_scaled_rotaries
-from ..ranks import compute_dtype, from_all_ranks, heartbeat, to_device
+from ..ranks import compute_dtype, from_all_ranks, heartbeat
 from ..spelling import block_quote
 from .emulation import fastest_matmuls
 from .loop import Trainer

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FP16_SCALE', 'STEPS_TO_DOUBLE', 'Callback', 'count_labels', 'Trainer', 'validate', 'validation_loss', 'learning_rate',
-           'is_eval_step', 'train_loop']
+           'steps_between_evals', 'is_eval_step', 'train_loop']
 
 # %% ../../nbs/training/04_loop.ipynb #3c2162f5
 import math
@@ -25,18 +25,10 @@ from ..config.settings import Settings
 from ..data.batching import Batch, Schedule, collate, deal
 from ..data.corpus import Corpus
 from ..data.images import Vision, image_root
+from ..devices import to_device
 from ..errors import RunFailed
 from ..model.adapters import set_dropout
-from fsdpqlora.ranks import (
-    compute_dtype,
-    from_all_ranks,
-    heartbeat,
-    local,
-    rank_count,
-    sum_over_ranks,
-    this_rank,
-    to_device,
-)
+from ..ranks import compute_dtype, from_all_ranks, heartbeat, local, rank_count, sum_over_ranks, this_rank
 from .emulation import fastest_matmuls
 from .loss import is_packed, summed_loss
 from .objectives import Figures, Objective, supervised
@@ -196,9 +188,14 @@ def _not_finite(
 Callback = Callable[[TrainingState, dict[str, Any]], bool | None]
 
 
+def steps_between_evals(steps: int, config: Config) -> int:
+    """`eval_steps`, or else a tenth of the run."""
+    return config.eval_steps or math.ceil(steps / 10)
+
+
 def is_eval_step(step: int, steps: int, config: Config) -> bool:
-    """Whether validation follows `step`: every `eval_steps`, or else ten times in the run, and at its end."""
-    return step == steps or step % (config.eval_steps or math.ceil(steps / 10)) == 0
+    """Whether validation follows `step`. It always follows the last."""
+    return step == steps or step % steps_between_evals(steps, config) == 0
 
 
 def _finish(callbacks: Sequence[Callback], state: TrainingState) -> None:

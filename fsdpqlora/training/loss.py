@@ -16,9 +16,10 @@ from transformers import PreTrainedModel
 
 from ..compat import attention_name
 from ..data.batching import Batch
+from ..devices import to_device
 from ..errors import Refused
 from ..model.attention import PACKED, ExampleBounds, rotations_by_example
-from ..ranks import heartbeat, to_device
+from ..ranks import heartbeat
 from .objectives import Figures, Objective, add_figure, supervised
 
 # %% ../../nbs/training/00_loss.ipynb #41110422

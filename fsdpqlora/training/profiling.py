@@ -18,6 +18,7 @@ from torch import profiler
 
 from ..compat import dump_allocations, record_allocations, stack_config
 from ..config import Config
+from ..devices import current_card
 from ..ranks import from_rank_0, this_rank
 
 # %% ../../nbs/training/06_profiling.ipynb #ffe829b8
@@ -41,9 +42,7 @@ def _export(config: Config, stem: Path, device: str, profile: Any) -> None:
         profile.export_stacks(f"{stem}.stacks.txt")
     if config.export_memory_timeline:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Its successor works only on a GPU
-            profile.export_memory_timeline(
-                f"{stem}.memory.html", f"cuda:{torch.cuda.current_device()}" if device == "cuda" else "cpu"
-            )
+            profile.export_memory_timeline(f"{stem}.memory.html", str(current_card()) if device == "cuda" else "cpu")
 
 # %% ../../nbs/training/06_profiling.ipynb #6d64cd70
 @contextmanager
