@@ -27,6 +27,7 @@ from fsdpqlora.testing.architectures import tiny_architecture
 from fsdpqlora.testing.comparing import compare_with_stock
 
 TOLERANCE = 1e-3
+NAMES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *FAMILIES} - {"llava"})
 DOCS, MARK = Path(__file__).parents[1] / "docs" / "models.md", "<!-- benchmarks/architectures.py writes the rest -->"
 
 
@@ -87,7 +88,7 @@ def write_docs(results: dict[str, dict]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *FAMILIES} - {"llava"}))
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--docs", action="store_true")
     arguments, results = parser.parse_args(), {}
     use_scratch_home()

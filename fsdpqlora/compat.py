@@ -135,17 +135,17 @@ def delegates_attention(model: Any) -> bool:
     )
 
 # %% ../nbs/04_compat.ipynb #677adb94
+@cache
 def group_keys_only_if(has_kernel: Callable[[Tensor], bool]) -> None:
     """Have transformers pass grouped keys to SDPA only if `has_kernel(key)`, and repeat them otherwise."""
     from transformers.integrations import sdpa_attention
 
     # It assumes that every card has flash attention. Without that, grouped keys get the kernel that holds all scores
-    original = getattr(sdpa_attention.use_gqa_in_sdpa, "original", sdpa_attention.use_gqa_in_sdpa)
+    original = sdpa_attention.use_gqa_in_sdpa
 
     def use_gqa_in_sdpa(mask: Tensor | None, key: Tensor, *rest: Any) -> bool:
         return original(mask, key, *rest) and has_kernel(key)
 
-    use_gqa_in_sdpa.original = original  # type: ignore[attr-defined]
     sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
 
 

@@ -135,23 +135,26 @@ def _sides(path: str, base: Settings, tokens: int) -> tuple[Settings, Settings]:
     return plain, replace(fast, compile=path == "compile", mlp_tile=(tokens // 2 + 1) * (path == "tiling"))
 
 
-def _steppers(path: str, folder: Path, base: Settings, widths: Widths, cards: int) -> list[Callable[[], list[Tensor]]]:
-    """The plain side and the fast one."""
+def _builders(path: str, folder: Path, base: Settings, widths: Widths, cards: int) -> list[Callable[[], Callable]]:
+    """For the plain side and the fast one, a function that builds its step."""
     only_moves = path in ("streaming", "offload", "peer")
     blocks = 3 if only_moves else 1
     store = RandomStore(folder, base.device, Widths() if only_moves else widths, blocks, has_experts=path == "experts")
     base = replace(base, tokens_per_pass=sum(LENGTHS), recomputed_blocks=blocks, weight_source="resident")
     special: dict[str, Callable] = {"few_tokens": _few_tokens, "peer": partial(_peer_copies, cards=cards)}
-    return [special.get(path, _stepper)(store, settings) for settings in _sides(path, base, sum(LENGTHS))]
+    return [partial(special.get(path, _stepper), store, settings) for settings in _sides(path, base, sum(LENGTHS))]
 
 
 def compare(path: str, folder: Path, base: Settings, widths: Widths, cards: int = 1) -> dict[str, Any]:
     """The verdict on a fast path, when it is added to `base`. The model's config is written to `folder`."""
     try:
-        plain, fast = _steppers(path, folder, base, widths, cards)
+        build_plain, build_fast = _builders(path, folder, base, widths, cards)
+        plain = build_plain()
         expected = plain()
     except Exception as error:
         raise NotThePath(f"{type(error).__name__}: {error}") from error
+    del plain  # Its weights would take the card's memory
+    fast = build_fast()
     # Twice, since the second step finds buffers that the first has used
     errors = [(a - b).norm() / b.norm() for _ in range(2) for a, b in zip(fast(), expected, strict=True)]
     worst = torch.stack(errors).max().item()
