@@ -64,7 +64,7 @@ def as_parts(turn):
     }
 
 
-def stock_prompts(tokenizer, row):
+def stock_prompts(tokenizer, row, **options):
     """For each form of the messages that stock transformers takes, the ids of each reply's prompt."""
     found, own = [], row["messages"]
     renamed = [
@@ -76,9 +76,8 @@ def stock_prompts(tokenizer, row):
         histories = [turns[:index] for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         with suppress(Exception):
             tokenizer.apply_chat_template(turns, row.get("tools"), tokenize=False)
-            found.append(
-                tokenizer.apply_chat_template(histories, row.get("tools"), add_generation_prompt=True).input_ids
-            )
+            prompts = tokenizer.apply_chat_template(histories, row.get("tools"), add_generation_prompt=True, **options)
+            found.append(prompts.input_ids)
     return found
 
 
@@ -103,7 +102,7 @@ def outcome(tokenizer, row):
         return "SILENT LOSS"
     if any(int(reply[-1]) not in tokenizer.added_tokens_decoder for _, reply in runs):
         return "NO STOP"
-    expected = None if "repaired" in told else stock_prompts(tokenizer, row)
+    expected = None if "repaired" in told else stock_prompts(tokenizer, row, **config.chat_template_kwargs or {})
     if expected and [prompt for prompt, _ in runs] not in expected:
         return "WRONG PROMPT"
     return "loss reported" if missing else "right" if expected else "right, repaired"
