@@ -62,8 +62,8 @@ def is_one_graph(work: Workload, settings: Settings, gpu: Gpu | None) -> bool:
     size = work.size
     # A card has flash attention if and only if it has bf16
     has_flash = not gpu or gpu.bf16 and flash_takes(compute_dtype(settings.precision), size.attention // size.heads)
-    is_denied = size.capped or size.experts or size.has_dora or settings.mlp_tile
-    is_denied = is_denied or {"matmul", "attention"} & set(settings.plain_paths)
+    has_plain_path = "matmul" in settings.plain_paths or "attention" in settings.plain_paths
+    is_denied = size.capped or size.experts or size.has_dora or settings.mlp_tile or has_plain_path
     return settings.compile and size.packed and has_flash and not is_denied
 
 

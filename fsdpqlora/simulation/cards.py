@@ -53,6 +53,7 @@ class Driver:
     clock: int = 0  # Counts the ops issued, so that any two can be put in order
     faults: list[str] = field(default_factory=list)  # Found where nothing can be raised; the next op raises them
     loses_peer_copies: bool = False  # As on some machines with the IOMMU on, where such a copy gives zeros
+    records_history: bool = False  # Whether the allocator has been asked for a record of what it does
 
     def touch(self) -> None:
         """Any question to the driver, even whether it has a card, makes it unusable in a fork."""

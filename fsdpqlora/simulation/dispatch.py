@@ -162,7 +162,7 @@ def _is_composite(op: Any) -> bool:
 
 def _one_by_one(op: Any, args: tuple, kwargs: dict) -> list[Tensor] | None:
     """An op on lists of tensors on several devices, for which torch would group them or fall back to a loop."""
-    results = []
+    results: list[Tensor] = []
     for at in range(len(args[0])):
         own = [arg[at : at + 1] if isinstance(arg, list | tuple) else arg for arg in args]
         if op is torch.ops.aten._foreach_copy_.default:

@@ -89,8 +89,13 @@ def simulated_cards(
         version = ".".join(map(str, capability))
         script.write_text(_NVIDIA_SMI.format(count=count, name=name, capability=version, driver=driver_version))
         script.chmod(0o755)
-        described = {"name": name, "capability": capability, "memory": list(memory) or [gib * 2**30] * count}
-        described |= {"folder": folder, "loses_peer_copies": loses_peer_copies}
+        described = {
+            "name": name,
+            "capability": capability,
+            "memory": list(memory) or [gib * 2**30] * count,
+            "folder": folder,
+            "loses_peer_copies": loses_peer_copies,
+        }
         environment = {
             "SIMULATED_CARDS": json.dumps(described),
             "PATH": os.pathsep.join([folder, os.environ["PATH"]]),

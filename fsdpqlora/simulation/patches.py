@@ -8,6 +8,7 @@ __all__ = ['install']
 # %% ../../nbs/simulation/04_patches.ipynb #c70bdbf9
 import json
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -226,6 +227,15 @@ def _reset_peak(device: Any = None) -> None:
     _card(device).peak = _card(device).used
 
 
+def _record_memory_history(enabled: str | None = "all") -> None:
+    driver.records_history = enabled is not None
+
+
+def _dump_snapshot(path: str) -> None:
+    """A real snapshot lists each allocation, but only while the allocator is recording."""
+    Path(path).write_bytes(pickle.dumps({"peak": _card().peak} if driver.records_history else {}))
+
+
 _CUDA_FUNCTIONS: dict[str, Any] = {
     "is_available": _is_available,
     "is_initialized": lambda: driver.is_initialized,
@@ -285,6 +295,8 @@ def install() -> None:
     _patch_tensors()
     _patch_autocast()
     vars(torch.cuda).update(_CUDA_FUNCTIONS)
+    torch.cuda.memory._record_memory_history = _record_memory_history
+    torch.cuda.memory._dump_snapshot = _dump_snapshot
     torch.accelerator.current_stream = streams.current_stream
     torch.Generator = _Generator
     torch.compile = _uncompiled
