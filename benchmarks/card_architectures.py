@@ -33,7 +33,7 @@ def outcome(name):
         with simulated_cards():
             [found] = on_ranks(1, partial(beside_cpu, folder))
     except Exception as error:
-        return "fails", "\n".join(str(error).splitlines()[-12:])
+        return "fails", str(error)
     return "matches" if found["error"] < 1e-3 and found["same replies"] else "differs", found
 
 

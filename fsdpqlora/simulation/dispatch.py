@@ -102,8 +102,8 @@ def _compute(op: Any, card: Card | None, args: tuple, kwargs: dict) -> Any:
     try:
         if card and name in RULES:
             RULES[name](card, *args)
-        if card and name in STAND_INS:
-            return STAND_INS[name](card, *args, **kwargs)
+        if card and op.name() in STAND_INS:
+            return STAND_INS[op.name()](card, *args, **kwargs)
         return op(*args, **kwargs)
     finally:
         thread.in_kernel = was_in_kernel
