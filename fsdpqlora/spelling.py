@@ -53,7 +53,7 @@ def _call(command: str) -> str:
 
 # %% ../nbs/00_spelling.ipynb #0a75e1b5
 _PIECE = re.compile(
-    rf"""`fsdpqlora (?P<command>[a-z](?:[^`'"\\]|'[^']*'|"'")*)`"""
+    rf"""`fsdpqlora (?P<command>[a-z](?:[^`'"\\]|'[^']*'|"'")*)`(?! in a shell)"""
     rf"""|(?<![\w/.-])(?P<tick>`?)(?P<flags>{_FLAG}(?: {_FLAG})*)(?P=tick)"""
     r"""|`[^`\n]*`|(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|^> .*|^  File ".*\n(?: .*\n)*.*""",
     re.MULTILINE,
