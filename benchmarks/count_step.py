@@ -24,8 +24,10 @@ from fsdpqlora.model.attention import ExampleBounds, choose_attention
 from fsdpqlora.parallel.assembly import mapped_model
 from fsdpqlora.parallel.policy import apply_policy
 from fsdpqlora.testing import CountingLink, empty_70b, llama_2_70b, use_scratch_home
-from fsdpqlora.training.loop import Trainer, train_loop
+from fsdpqlora.training.loop import train_step
+from fsdpqlora.training.splits import Split
 from fsdpqlora.training.state import new_state
+from fsdpqlora.training.trainer import Trainer
 
 EXAMPLES, LENGTH = 8, 2048
 TOKENS = EXAMPLES * LENGTH
@@ -95,10 +97,11 @@ def count_step(plan, blocks, **changes):
         model = built(plan, blocks, settings)
         trainer, state = Trainer(model, plan.job.config, settings), new_state(trained_parameters(model))
         state.optimizer.step = lambda: None  # One fused kernel with no sync, which meta lacks
+        examples = Split(plan.job.corpus, plan.job.config).examples(plan.job.schedule(1).rows(1))
         for _ in range(2):
             weights.n_bytes = 0
             with Counting() as counting:
-                train_loop(trainer, state, plan.job.corpus, replace(plan.job.schedule(1), steps=state.step + 1))
+                train_step(trainer, state, examples, rate=1e-4)
     return counting.counts + Counter({"weight bytes": weights.n_bytes})
 
 

@@ -45,9 +45,11 @@ from fsdpqlora.planning.resources import find_resources
 from fsdpqlora.ranks import compute_dtype, local
 from fsdpqlora.testing import flags
 from fsdpqlora.training.checkpoints import load_checkpoint, save_checkpoint
-from fsdpqlora.training.loop import Trainer, train_loop
+from fsdpqlora.training.loop import accumulate_gradients, train_step
 from fsdpqlora.training.loss import summed_loss
+from fsdpqlora.training.splits import Split
 from fsdpqlora.training.state import new_state
+from fsdpqlora.training.trainer import Trainer
 
 ON_GPU = bool(torch.cuda.device_count())
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -204,7 +206,7 @@ def two_card_70b():
     state, trainer = new_state(trained_parameters(model)), Trainer(model, Config("70b"), plan.settings)
     for _ in range(2):
         started = time.monotonic()
-        trainer.run(plan.job.corpus, [0, 1, 2, 3], loss_scale=1)
+        accumulate_gradients(trainer, Split(plan.job.corpus, plan.job.config).examples([0, 1, 2, 3]))
         state.optimizer.step()
         state.optimizer.zero_grad()
         torch.cuda.synchronize()
@@ -298,11 +300,12 @@ def host_syncs():
     settings = replace(plan.settings, recomputed_blocks=6, offload_activations=True, compile=False)
     model = assemble(plan.job.base.store(), plan.job.base.spec, fresh_values(0), settings)
     trainer, state = Trainer(model, plan.job.config, settings), new_state(trained_parameters(model))
+    examples = Split(plan.job.corpus, plan.job.config).examples(plan.job.schedule(1).rows(1))
     for mode in ("default", "default", "warn"):
         torch.cuda.set_sync_debug_mode(mode)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            train_loop(trainer, state, plan.job.corpus, replace(plan.job.schedule(1), steps=state.step + 1))
+            train_step(trainer, state, examples, rate=1e-4)
     places = [f"{warning.filename}:{warning.lineno}" for warning in caught if "synchronizing" in str(warning.message)]
     print_row(*places)
     assert len(places) == 1

@@ -4,18 +4,20 @@
 
 # %% auto #0
 __all__ = ['GIB', 'RESUME', 'Explained', 'Refused', 'Damaged', 'RunFailed', 'Interrupted', 'gib', 'duration', 'printable',
-           'path_hint', 'user_path', 'disk_errors_explained']
+           'path_hint', 'user_path', 'disk_errors_explained', 'users_traceback']
 
 # %% ../nbs/01_errors.ipynb #64d5a52e
 import errno
 import os
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-from .spelling import spelt
+import fsdpqlora
+from .spelling import block_quote, spelt
 
 # %% ../nbs/01_errors.ipynb #dda2310d
 class Explained(Exception):
@@ -117,3 +119,10 @@ def disk_errors_explained() -> Iterator[None]:
 
 # %% ../nbs/01_errors.ipynb #9a4f8d36
 RESUME = "`fsdpqlora resume` continues from the last checkpoint."
+
+# %% ../nbs/01_errors.ipynb #a617abe5
+def users_traceback(error: BaseException) -> str:
+    """The traceback of an error, without the frames of this package."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(fsdpqlora.__path__[0])]
+    return block_quote("".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]))

@@ -55,27 +55,29 @@ from ..planning.choice import choose
 from ..planning.job import Job, with_data
 from ..planning.resources import find_resources
 from ..ranks import heartbeat
-from ..training.examples import compute_reference, make_trainer
-from ..training.loop import count_labels, validate
+from ..training.loop import validate
 from ..training.losses import loss_of
+from ..training.splits import Split, add_reference
+from ..training.trainer import Trainer
 from ..ui.scores import Scores
 
 # %% ../../nbs/commands/12_evaluate.ipynb #07421d2e
 def _evaluate_task(tuned: Tuned, job: Job, settings: Settings, folder: RunFolder) -> dict[str, Any]:
-    side, scores, rows = both_sides(tuned, lambda model: model.load(settings)), {}, list(range(len(job.corpus)))
-    for name in ["base"] + ["tuned"] * bool(tuned.weights):
-        model = side(name == "tuned")
-        trainer = make_trainer(model, job.config, settings, job.base.vision)
-        list(compute_reference(trainer, job.corpus, rows, folder.path / "reference"))  # The base does, for both
+    load = both_sides(tuned, lambda model: model.load(settings))
+    split = Split(job.corpus, job.config)
+    labels = sum(int(trained.sum()) for _, trained in map(job.corpus.__getitem__, range(len(job.corpus))))
+    result = {"rows": len(job.corpus), "tokens": labels, "digest": job.corpus.audit["digest"]}
+    for name in ["base", "tuned"] if tuned.weights else ["base"]:
+        trainer = Trainer(load(name == "tuned"), job.config, settings, job.base.vision)
+        if name == "base":  # It is the reference of both
+            add_reference(trainer, split, folder.path / "reference")
         heartbeat(phase=f"score {name}")
-        scores[name] = validate(trainer, job.corpus)
-        scores[name] |= {} if loss_of(job.config) else {"perplexity": math.exp(min(scores[name]["loss"], 700))}
-        del model, trainer
-    return {
-        "rows": len(job.corpus),
-        "tokens": count_labels(job.corpus, rows),
-        "digest": job.corpus.audit["digest"],
-    } | scores
+        scores = validate(trainer, split)
+        if not loss_of(job.config):
+            scores["perplexity"] = math.exp(min(scores["loss"], 700))
+        result[name] = scores
+        del trainer  # So that two models are never in memory at once
+    return result
 
 # %% ../../nbs/commands/12_evaluate.ipynb #d73e5833
 def _with_run_objective(tuned: Tuned, config: Config, given: dict[str, Any]) -> Config:

@@ -19,9 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from torch import nn
 from tqdm import tqdm
 
 from .background import release
+from .loaded import replies_of
 from .serving import server_for
 from .supervised import command_config, open_source
 from ..config import Config
@@ -44,7 +46,9 @@ from ..inference.prompts import Question, check_positions, questions, typed_prom
 from ..inference.replies import Line, ReplyFile, reply_file
 from ..inference.tuned import Tuned
 from ..planning.job import chosen_tokenizer
+from ..ranks import this_rank
 from ..targets import checked_target
+from ..training.events import is_list_of_prompts
 from ..ui.views import already_shown
 
 # %% ../../nbs/commands/11_generate.ipynb #5383b005
@@ -200,10 +204,23 @@ def answer_aloud(client: Client, prompts: list[Prompt]) -> list[dict[str, str]]:
     return found
 
 # %% ../../nbs/commands/11_generate.ipynb #c54ada2d
-@takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS, *ROW_OPTIONS], from_run=True)
 @disk_errors_explained()
+def _generate_with_loaded(model: nn.Module, prompt: Any, stream: bool, options: dict[str, Any]) -> Any:
+    for name in options.keys() - set(SAMPLING_OPTIONS):
+        raise Refused(f"A loaded model takes no --{name}. For that, save it with `save_adapter`, and give its folder.")
+    is_many = is_list_of_prompts(prompt)
+    replies = replies_of(model, prompt if is_many else [prompt], Sampling(**options))
+    result = replies if is_many else replies[0]
+    if not stream:
+        return result
+    if this_rank() == 0:
+        print("\n".join(map(printable, replies)), flush=True)
+    return already_shown(result)
+
+# %% ../../nbs/commands/11_generate.ipynb #72ba817f
+@takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS, *ROW_OPTIONS], from_run=True)
 def generate(
-    source: str | Path,  # A run folder, an adapter or a model
+    source: str | Path | nn.Module,  # A run folder, an adapter, a model's name, or a model from `load_model`
     prompt: Any = None,  # A text, a conversation, or a list of either
     compare: bool = False,  # Answer with both models, as {"base": ..., "tuned": ...}
     stream: bool = True,  # Print the replies to `prompt` as they come
@@ -218,6 +235,11 @@ def generate(
     """The reply to `prompt`, or a list of replies to a list or to a data set."""
     compare, stream = parse_value("compare", compare, bool), parse_value("stream", stream, bool)
     overwrite = parse_value("overwrite", overwrite, bool)
+    if isinstance(source, nn.Module):
+        others = {"image": image, "tools": tools, "dataset": dataset, "output": output}
+        others |= {"compare": compare or None, "overwrite": overwrite or None}
+        given = {name: value for name, value in others.items() if value is not None}
+        return _generate_with_loaded(source, prompt, stream, options | given)
     if dataset is not None and (prompt, image, tools) != (None, None, None):
         raise Refused("The rows of --dataset have their own prompts, pictures and tools. Give one or the other.")
     if dataset is None and output or overwrite and not output:
@@ -228,7 +250,7 @@ def generate(
         with reply_file(path, job_digest(client, asked), overwrite) if path else nullcontext() as file:
             lines = reply_lines(client, asked, file)
         return [{side: line[side] for side in client.sides} if compare else line["reply"] for line in lines]
-    is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], dict)
+    is_many = is_list_of_prompts(prompt)
     typed = prompt if is_many else [prompt]
     prompts = [replace(client.prompt(one, image, tools), number=number) for number, one in enumerate(typed)]
     found = answer_aloud(client, prompts) if stream else list(map(_texts, client.replies(prompts)))

@@ -10,7 +10,8 @@ import atexit
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,14 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from .checking import plan_after_check
-from .starting import checked_plan
+from .loaded import LoadedModel, loaded
 from .supervised import command_config
-from .worker import write_description
+from .worker import user_callbacks, write_description
 from ..compat import attention_name, set_attention
 from ..config import Config, make_config
-from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS
+from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS, ROW_OPTIONS
 from ..config.settings import Settings
-from ..data.audit import audit_text, lost_text
+from ..data.audit import audit_text
 from ..data.tokenizer import has_tokenizer
 from ..devices import card_count
 from ..display import say
@@ -36,15 +37,20 @@ from ..model import adapters
 from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
 from ..model.attention import choose_attention
 from ..parallel.assembly import assemble
-from ..planning.defaults import DUMMY_CONTEXT
+from ..planning.choice import Resources
+from ..planning.forecast import forecast
 from ..planning.job import Job, new_job, prepare
+from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
-from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, rank_count, this_rank
+from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, local, rank_count, this_rank
+from ..training.callbacks import BestStep, History
 from ..training.checkpoints import trained_tensors
-from ..training.examples import compute_reference, make_trainer, rows_reached
-from ..training.loop import Callback, Trainer, count_labels, train_loop
-from ..training.objectives import Objective, supervised
+from ..training.events import Event
+from ..training.examples import count_labels
+from ..training.loop import train_loop
+from ..training.splits import Split, add_reference
 from ..training.state import new_state
+from ..training.trainer import Trainer
 
 # %% ../../nbs/commands/16_pieces.ipynb #1238ccec
 _MODEL_OPTIONS = [*FORMAT_OPTIONS, *CHAT_OPTIONS, "init_adapter", "train_embeddings", "use_rslora", "seed", "force"]
@@ -52,24 +58,40 @@ _MODEL_OPTIONS += ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modul
 _MODEL_OPTIONS += ["context_length", "batch_size", "tokens_per_pass", "sharding_strategy", "weight_source", "compile"]
 _MODEL_OPTIONS += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
 _MODEL_OPTIONS += ["mlp_tile_tokens", "fast_paths", "lora_expert_rank", "init_step"]
-_DATA_OPTIONS = ["dataset_samples", "dataset_subset", "dataset_split", "map_row", "image_folder", "train_on"]
-_DATA_OPTIONS += ["prompt_column", "response_column", "prompt_template", "text_column", "train_on_prompt"]
+_DATA_OPTIONS = [*ROW_OPTIONS, *CHAT_OPTIONS, "train_on", "train_on_prompt", "context_length", "batch_size", "seed"]
 _DATA_OPTIONS += ["num_epochs", "max_steps"]
-_FIT_OPTIONS = [*_DATA_OPTIONS, "examples_per_step", "gradient_accumulation_steps", "eval_dataset"]
-_FIT_OPTIONS += ["eval_fraction", "eval_steps"]
-_FIT_OPTIONS += ["lr", "lr_scheduler", "lr_warmup", "lr_floor", "wd", "optimizer"]
-_FIT_OPTIONS += ["grad_norm", "apply_gradient_clipping", "objective", *OBJECTIVE_OPTIONS, "loss"]
+_FIT_OPTIONS = [*_DATA_OPTIONS, "examples_per_step", "gradient_accumulation_steps"]
+_FIT_OPTIONS += ["eval_dataset", "eval_fraction", "eval_steps", "early_stopping_patience", "keep_best"]
+_FIT_OPTIONS += [
+    "lr",
+    "lr_scheduler",
+    "lr_warmup",
+    "lr_floor",
+    "wd",
+    "optimizer",
+    "grad_norm",
+    "apply_gradient_clipping",
+]
+_FIT_OPTIONS += ["objective", *OBJECTIVE_OPTIONS, "loss", "callbacks"]
 
 # %% ../../nbs/commands/16_pieces.ipynb #f9e836eb
-def _settings(job: Job) -> Settings:
-    """Rank 0's choice, or its refusal on every rank."""
+def _decided_by_rank_0(decide: Callable[[], Any]) -> Any:
+    """What `decide` returns on rank 0, or its refusal, on every rank."""
     try:
-        answer = checked_plan(plan_after_check(job, find_resources(job.config))).settings if this_rank() == 0 else None
+        answer = decide() if this_rank() == 0 else None
     except Refused as refusal:
-        answer = str(refusal)  # type: ignore[assignment]
-    if isinstance(chosen := from_rank_0(answer), str):
-        raise Refused(chosen)
-    return chosen
+        answer = refusal
+    answer = from_rank_0(answer)
+    if isinstance(answer, Refused):
+        raise answer
+    return answer
+
+
+def _choose_settings(job: Job) -> tuple[Settings, Resources]:
+    plan = plan_after_check(job, find_resources(job.config))
+    if not plan.fits and not job.config.force:
+        raise Refused(f"{plan.refusal()}\nTo load it all the same, pass --force true.")
+    return plan.settings, plan.resources
 
 # %% ../../nbs/commands/16_pieces.ipynb #7d148ae9
 def _leave_ranks() -> None:
@@ -99,72 +121,76 @@ def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
     if not config.has_adapter:
         raise Refused(f"load_model gives a model with an adapter, and {config.train_type} has none. Use `train`.")
     job = prepare(_for_these_ranks(replace(config, **dict.fromkeys(CHAT_OPTIONS))))  # type: ignore[arg-type]
-    settings, initial = _settings(job), job.initial_weights and trained_tensors(job.initial_weights)
-    values = saved_values(initial) if initial else fresh_values(config.seed)
+    settings, resources = _decided_by_rank_0(lambda: _choose_settings(job))
+    values = saved_values(trained_tensors(job.initial_weights)) if job.initial_weights else fresh_values(config.seed)
     model = assemble(job.base.store(settings.device), job.base.spec, values, settings, pack=False)
     set_dropout(model, config.lora_dropout > 0)
     dtype = compute_dtype(settings.precision)
     model.forward = torch.autocast(settings.device, dtype, dtype != torch.float32, cache_enabled=False)(model.forward)
-    unsettled = [*CHAT_OPTIONS, "context_length", "examples_per_step", "lr"]  # The data will decide these
-    config = replace(job.config, dataset_samples=None, **{name: getattr(config, name) for name in unsettled})
-    model.fsdpqlora = replace(job, config=config), settings
-    model.fsdpqlora_trained_on = model.fsdpqlora[0]
+
+    # The plan settled these for its made-up rows. The real data will settle them again
+    settled = [*CHAT_OPTIONS, "context_length", "examples_per_step", "lr", "objective", *OBJECTIVE_OPTIONS]
+    as_given = {name: getattr(config, name) for name in settled}
+    job = replace(job, config=replace(job.config, dataset_samples=None, **as_given))
+    model.fsdpqlora = LoadedModel(job, settings, resources, last_job=job)
     return model
 
 # %% ../../nbs/commands/16_pieces.ipynb #c5a7a3d6
-def _loaded(model: Any) -> tuple[Job, Settings]:
-    if not hasattr(model, "fsdpqlora"):
-        raise Refused("This model did not come from `load_model`. Load it with that.")
-    return model.fsdpqlora
-
-
-def _with_data(model: Any, dataset: Any, options: dict[str, Any]) -> tuple[Job, Trainer]:
-    job, settings = _loaded(model)
-    is_planned = job.config.context_length != "auto"
-    planned = {} if is_planned else {"context_length": min(DUMMY_CONTEXT, job.base.positions or DUMMY_CONTEXT)}
-    job = new_job(make_config(job.config, dataset, **options | planned), job.base, job.tokenizer_folder, rank_count())
-    if job.corpus.audit["lost_labels"] and not is_planned:
-        longest = max(map(int, job.corpus.audit["lengths"]))
-        raise Refused(
-            f"`load_model` made room for rows of {job.config.context_length} tokens, which would lose "
-            f"{lost_text(job.corpus)}. Give it --context_length {longest}."
-        )
-    model.fsdpqlora_trained_on = job
+def _with_data(model: Any, dataset: Any, options: dict[str, Any]) -> Job:
+    first = loaded(model).job
+    job = new_job(make_config(first.config, dataset, **options), first.base, first.tokenizer_folder, rank_count())
     if job.base.spec.pictures:
         raise Refused("`load_model` leaves this model's vision tower out, and the data has pictures. Use `train`.")
-    say(audit_text(job.corpus)) if this_rank() == 0 else None
-    return job, make_trainer(model, job.config, settings, job.base.vision)
+    if this_rank() == 0:
+        say(audit_text(job.corpus))
+    return job
 
-# %% ../../nbs/commands/16_pieces.ipynb #12955fb8
+# %% ../../nbs/commands/16_pieces.ipynb #81f7f263
+def _require_room(model: LoadedModel, job: Job, tokens: int, fix: str) -> None:
+    """Refuse micro-batches of so many tokens if they do not fit beside the model as it was loaded."""
+    if tokens <= model.settings.tokens_per_pass or job.config.force:
+        return
+    need = forecast(job.workload(model.resources), replace(model.settings, tokens_per_pass=tokens))
+    problems = shortfalls(need, model.resources)
+    if problems:
+        raise Refused("\n".join([f"{tokens:,} tokens at once do not fit the model as it was loaded.", *problems, fix]))
+
+
+def _trainer(model: Any, job: Job, examples_at_once: int) -> Trainer:
+    corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus]
+    longest_sequence = max(int(corpus.longest_sides.max()) for corpus in corpora)
+    tokens = examples_at_once * max(int(corpus.room(job.base.size.packed).max()) for corpus in corpora)
+    planned_for = f"--context_length {longest_sequence} --batch_size {examples_at_once}"
+    fix = f"Give `load_model` {planned_for}, so that it makes room for them."
+    _decided_by_rank_0(lambda: _require_room(loaded(model), job, tokens, fix))
+    loaded(model).last_job = job
+    return Trainer(model, job.config, loaded(model).settings, job.base.vision)
+
+# %% ../../nbs/commands/16_pieces.ipynb #ffcbad7c
 def batches(model: PreTrainedModel, dataset: Any, **options: Any) -> Iterator[dict[str, Any]]:
     """For each step, this rank's examples, as keyword arguments for the model."""
-    # A rank's share of a step is one batch here, so it is what `load_model` made room for
-    fixed = {"objective": "sft", "batch_size": _loaded(model)[0].config.batch_size or 1}
-    command_config("any", options, _DATA_OPTIONS)
-    job, trainer = _with_data(model, dataset, options | fixed)
-    schedule = job.schedule(rank_count())
-    for rows in map(schedule.rows, range(1, schedule.steps + 1)):
-        batch = trainer.batch(job.corpus, rows[this_rank() :: rank_count()])
+    batch_size = command_config("any", options, _DATA_OPTIONS).batch_size or loaded(model).job.config.batch_size or 1
+    job = _with_data(model, dataset, options | {"objective": "sft", "batch_size": batch_size})
+    trainer = _trainer(model, job, batch_size)
+    for examples in Split(job.corpus, job.config).steps(job.schedule(rank_count())):
+        batch = trainer.batch(examples[this_rank() :: rank_count()])
         labels = torch.full_like(batch.ids, -100)
-        labels.view(-1)[batch.predicting + 1] = batch.labels if batch.weight else -100  # A rank may have no example
-        count = count_labels(job.corpus, rows) / rank_count()
-        yield {
-            "input_ids": batch.ids,
-            "labels": labels,
-            "num_items_in_batch": count,
-            "use_cache": False,
-        } | batch.pictures
+        if batch.weight:  # A rank may have no example
+            labels.view(-1)[batch.predicting + 1] = batch.labels
+        count = count_labels(examples) / rank_count()
+        yield {"input_ids": batch.ids, "labels": labels, "num_items_in_batch": count, "use_cache": False}
 
 # %% ../../nbs/commands/16_pieces.ipynb #8c39cd35
 def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
     """Write the model's adapter and tokenizer to a new folder, for stock PEFT."""
-    (job, _), path = _loaded(model), user_path(folder)
+    job = loaded(model).job
+    path = user_path(folder)
     if from_rank_0(path.exists() and (path.is_file() or any(path.iterdir()))):
         raise Refused(f"{path} exists and is not empty. Choose a new folder.")
     adapter = (job.base.spec.adapter or {}) | {"base_model_name_or_path": job.base.checkpoint.name}
     if this_rank() == 0:
         path.mkdir(parents=True, exist_ok=True)
-        trained_on = model.fsdpqlora_trained_on
+        trained_on = loaded(model).last_job
         has_own = has_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder)
         write_description(job, adapter, trained_on.as_trained(trained_on.tokenizer()) if has_own else None, path)
     adapters.save_adapter(trained_parameters(model), adapter, path)
@@ -174,29 +200,57 @@ def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
     return path
 
 # %% ../../nbs/commands/16_pieces.ipynb #0775f2bc
+class _BestWeights:
+    def __init__(self, parameters: dict[str, torch.nn.Parameter]) -> None:
+        self.shards = [local(parameter.detach()) for parameter in parameters.values()]
+        self.copies: list[torch.Tensor] = []
+
+    def save(self, event: Event) -> None:
+        self.copies.clear()
+        self.copies += [shard.to("cpu", copy=True) for shard in self.shards]
+
+    def restore(self) -> None:
+        for shard, copy in zip(self.shards, self.copies, strict=False):
+            shard.copy_(copy)
+
+
+@contextmanager
+def _packing(model: PreTrainedModel) -> Iterator[None]:
+    """A context in which the model takes packed micro-batches, if its architecture can."""
+    attention = attention_name(model)
+    flash = "attention" not in loaded(model).settings.plain_paths
+    choose_attention(model, loaded(model).job.base.size.packed, flash=flash)
+    try:
+        yield
+    finally:
+        set_attention(model, attention)
+        set_dropout(model, loaded(model).job.config.lora_dropout > 0)
+
+# %% ../../nbs/commands/16_pieces.ipynb #c29c0f1d
 def fit(
     model: PreTrainedModel,  # From `load_model`
     dataset: Any,
-    objective: Objective | str = "auto",  # A name, as for `train`, or a function of a whole micro-batch
-    callbacks: Sequence[Callback] = (),
-    **options: Any,  # Those of `train` that concern the data, the optimizer and validation
+    **options: Any,  # Those of `train` that concern the data, the objective, the optimizer and validation
 ) -> list[dict[str, Any]]:
     """Train the model, and return each step's metrics."""
-    options |= {"objective": "sft" if callable(objective) else objective}
     command_config("any", options, _FIT_OPTIONS)
-    job, trainer = _with_data(model, dataset, options)
-    history: list[dict[str, Any]] = []
-    attention = attention_name(model)
-    state = new_state(trained_parameters(model), job.config.wd, job.config.optimizer)
-    callbacks = [lambda _, metrics: history.append(metrics), *callbacks]
-    choose_attention(model, job.base.size.packed, flash="attention" not in trainer.settings.plain_paths)
-    trainer.objective, schedule = objective if callable(objective) else supervised, job.schedule(rank_count())
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, corpus in ("training", job.corpus), ("validation", job.held_out):
-                rows = rows_reached(schedule) if corpus is job.corpus else list(range(len(corpus or ())))
-                list(compute_reference(trainer, corpus, rows, Path(folder, name)) if corpus else ())
-            train_loop(trainer, state, job.corpus, schedule, job.held_out, callbacks)
-    finally:
-        set_attention(model, attention)
-    return history
+    job = _with_data(model, dataset, options)
+    config = job.config
+    trainer = _trainer(model, job, examples_at_once=1)
+    schedule = job.schedule(rank_count())
+    training = Split(job.corpus, config)
+    held_out = Split(job.held_out, config) if job.held_out else None
+    state = new_state(trained_parameters(model), config.wd, config.optimizer)
+
+    hooks = user_callbacks(job, trainer)
+    history = History()
+    best_weights = _BestWeights(state.parameters)
+    best = BestStep([], config.early_stopping_patience, best_weights.save if config.keeps_best else None)
+    with _packing(model), tempfile.TemporaryDirectory() as references:
+        add_reference(trainer, training, Path(references, "training"), schedule)
+        if held_out:
+            add_reference(trainer, held_out, Path(references, "validation"))
+        train_loop(trainer, state, training.steps(schedule), schedule.steps, held_out, [hooks, history, best])
+    best_weights.restore()
+    hooks.raise_failure()
+    return history.lines

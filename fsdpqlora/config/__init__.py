@@ -7,6 +7,7 @@ __all__ = ['Auto', 'LONGEST_CONTEXT', 'LARGEST_NUMBER', 'LEARNING', 'TrainType',
            'WeightSource', 'Strategy', 'Config', 'make_config']
 
 # %% ../../nbs/config/01_config.ipynb #269a61b2
+import inspect
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -198,6 +199,8 @@ class Config:
     examples_per_step: int | Auto = "auto"  # Examples in a step, on all ranks together; auto follows the data
 
     def __post_init__(self) -> None:
+        if callable(self.objective):
+            raise Refused("--objective takes a name. Give a function of one example as `loss`.")
         parse_fields(self)
         for name in (name for name in _PATHS if isinstance(getattr(self, name), str)):
             user_path(getattr(self, name))
@@ -325,14 +328,31 @@ def _rules(config: "Config") -> list[tuple[bool, str]]:
     ]
 
 # %% ../../nbs/config/01_config.ipynb #2972d54f
+def _takes_one_event(callback: Any) -> bool:
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:  # It is no function, or it needs other arguments
+        return False
+    except ValueError:  # Some built-in functions have no signature
+        return True
+    return True
+
+
 def _objective_rules(config: "Config") -> list[tuple[bool, str]]:
-    name, callbacks = config.objective, config.callbacks or []
+    name = config.objective
+    callbacks = config.callbacks or []
     has_functions = isinstance(callbacks, list | tuple) and all(map(callable, callbacks))
-    rules = [(not has_functions, "`callbacks` is a list of functions, which only Python can give. Give them again.")]
-    rules.append((bool(config.loss) and name != "auto", "A `loss` of your own replaces --objective. Give one of them."))
-    unfit = (
-        [] if name in ("auto", "sft") else ["train_on_prompt", "text_column"] + ["response_column"] * (name != "kto")
-    )
+    rules = [
+        (not has_functions, "`callbacks` is a list of functions, which only Python can give. Give them again."),
+        (
+            has_functions and not all(map(_takes_one_event, callbacks)),
+            "A callback takes one argument, an event. Read its `step` and `metrics`, and call its `stop()` to stop.",
+        ),
+        (bool(config.loss) and name != "auto", "A `loss` of your own replaces --objective. Give one of them."),
+    ]
+    unfit = [] if name in ("auto", "sft") else ["train_on_prompt", "text_column"]
+    if unfit and name != "kto":
+        unfit.append("response_column")
     return rules + [(bool(getattr(config, one)), f"--{one} does not go with {name}. Leave it out.") for one in unfit]
 
 # %% ../../nbs/config/01_config.ipynb #45b3ec2b

@@ -84,15 +84,14 @@ class Batch:
     predicting: Tensor  # Flat positions whose next token is trained
     labels: Tensor  # Those next tokens
     weight: float  # 0 for a filler
-    pixels: Tensor | None = None  # The rows' pictures, in order
-    host_ids: Tensor | None = None  # `ids` again, for an embedding that stays on the host
-    label_counts: list[int] | None = None  # How many of the labels are each example's
-    pictures: dict[str, Tensor] = field(default_factory=dict)  # The model's arguments for them
+    host_ids: Tensor  # `ids` again, for an embedding that stays on the host
+    label_counts: list[int]  # How many of the labels are each sequence's
+    pictures: dict[str, Tensor] = field(default_factory=dict)  # The model's arguments for any images
     sharing: tuple[Tensor, Tensor] | None = None  # If sequences share their first tokens: see `shared_layout`
 
 # %% ../../nbs/data/11_batching.ipynb #d8c99ae9
 def shared_layout(lengths: Sequence[int], shared: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """For each token of the whole sequences, its place in the micro-batch; and for each of those, one of the first."""
+    """Index maps between the full sequences and the micro-batch in which their shared prefix appears once."""
     starts, first_seen = np.cumsum([0, *lengths]), np.arange(sum(lengths))
     for earlier, start, count in zip(starts, starts[1:], shared[1:], strict=False):
         first_seen[start : start + count] = first_seen[earlier : earlier + count]
@@ -100,36 +99,45 @@ def shared_layout(lengths: Sequence[int], shared: Sequence[int]) -> tuple[np.nda
     return places, kept
 
 # %% ../../nbs/data/11_batching.ipynb #02d07d4c
+def _end_to_end(arrays: Sequence[np.ndarray], widths: list[int]) -> np.ndarray:
+    padded = [np.pad(array, (0, width - len(array))) for array, width in zip(arrays, widths, strict=True)]
+    return np.concatenate(padded)
+
+
 def collate(
     rows: Sequence[Row],
     packed: bool = True,
     device: str = "cpu",
-    pixels: Tensor | None = None,
     shared: Sequence[int] = (),  # For each packed row, how many of its first tokens are those of the row before
 ) -> Batch:
     """The tensors for `rows`."""
-    weight = float(bool(rows))
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(array).long(), device)
+
+    weight = 1.0 if rows else 0.0
     rows = rows or [(np.zeros(2, np.int32), np.array([False, True]))]
     lengths = [len(ids) for ids, _ in rows]
     widths = lengths if packed else [max(lengths)] * len(rows)
-    ids, trained = (
-        np.concatenate(
-            [np.pad(row[part], (0, width - len(row[part]))) for row, width in zip(rows, widths, strict=True)]
-        )
-        for part in (0, 1)
-    )
-    positions, labelled = np.concatenate([np.arange(width) for width in widths]), np.flatnonzero(trained)
+    ids = _end_to_end([ids for ids, _ in rows], widths)
+    labelled = np.flatnonzero(_end_to_end([trained for _, trained in rows], widths))
+    positions = np.concatenate([np.arange(width) for width in widths])
+
+    places = kept = np.arange(len(ids))
+    sharing = None
+    if any(shared):
+        places, kept = shared_layout(lengths, shared)
+        sharing = on_device(places), on_device(kept)
     shape = (1 if packed else len(rows), -1)
-    places, kept = shared_layout(lengths, shared) if any(shared) else (np.arange(len(ids)),) * 2
-    arrays = ids[kept].reshape(shape), positions[kept].reshape(shape), places[labelled - 1], ids[labelled]
-    sharing = (
-        (to_device(torch.from_numpy(places), device), to_device(torch.from_numpy(kept), device))
-        if any(shared)
-        else None
+    host_ids = torch.from_numpy(ids[kept].reshape(shape)).long()
+    return Batch(
+        ids=to_device(host_ids, device),
+        positions=on_device(positions[kept].reshape(shape)),
+        lengths=lengths,
+        predicting=on_device(places[labelled - 1]),
+        labels=on_device(ids[labelled]),
+        weight=weight,
+        host_ids=host_ids,
+        label_counts=[int(trained.sum()) for _, trained in rows],
+        sharing=sharing,
     )
-    on_host = [torch.from_numpy(array).long() for array in arrays]
-    ids, positions, predicting, labels = (to_device(tensor, device) for tensor in on_host)
-    pixels = None if pixels is None else to_device(pixels, device)
-    counts = [int(mask.sum()) for _, mask in rows]
-    pictures = {} if pixels is None else {"pixel_values": pixels}
-    return Batch(ids, positions, lengths, predicting, labels, weight, pixels, on_host[0], counts, pictures, sharing)

@@ -23,9 +23,10 @@ from ..model.adapters import set_dropout
 from ..model.families import caps_attention
 from ..planning.job import Job
 from ..ranks import from_rank_0, heartbeat, rank_count, this_rank
-from ..training.loop import Callback, Trainer, is_eval_step
+from ..training.events import Callback, Event
+from ..training.loop import is_eval_step
 from ..training.loss import is_packed
-from ..training.state import TrainingState
+from ..training.trainer import Trainer
 
 # %% ../../nbs/inference/05_samples.ipynb #12724fd9
 def sample_prompts(job: Job, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int], set[int]]:
@@ -70,13 +71,16 @@ def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[
 # %% ../../nbs/inference/05_samples.ipynb #2dcd9aa7
 def sampler(job: Job, trainer: Trainer, schedule: Schedule, folder: RunFolder) -> Callback:
     """A callback that answers `sample_prompts` every `eval_steps` steps, and at the end."""
-    typed, sampling = list(job.config.sample_prompts or ()), Sampling(job.config.sample_tokens)
+    typed = list(job.config.sample_prompts or ())
+    sampling = Sampling(job.config.sample_tokens)
 
-    def sample(state: TrainingState, metrics: dict[str, Any]) -> None:
-        if typed and is_eval_step(state.step, schedule.steps, job.config):
-            request = from_rank_0(sample_request(job, typed, sampling) if this_rank() == 0 else None)
-            replies = answer_while_training(job, trainer, request)
-            for prompt, reply in zip(typed, replies, strict=True) if this_rank() == 0 else ():
-                append_record(folder.samples, {"step": state.step, "prompt": prompt, "reply": reply})
+    def sample(event: Event) -> None:
+        if not (typed and event.kind == "step" and is_eval_step(event.step, schedule.steps, job.config)):
+            return
+        request = from_rank_0(sample_request(job, typed, sampling) if this_rank() == 0 else None)
+        replies = answer_while_training(job, trainer, request)
+        if this_rank() == 0:
+            for prompt, reply in zip(typed, replies, strict=True):
+                append_record(folder.samples, {"step": event.step, "prompt": prompt, "reply": reply})
 
     return sample

@@ -73,11 +73,6 @@ class Base:
         """The same for what is trained, which may have more blocks, another vocabulary or an untied head."""
         return self.spec.skeleton(self.checkpoint.folder) if self.spec.whole or self.spec.vocabulary else self.original
 
-    @property
-    def recipe(self) -> ModelSpec:
-        """The earlier name of `spec`."""
-        return self.spec
-
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("original", "skeleton")}
 

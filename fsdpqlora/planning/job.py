@@ -33,10 +33,11 @@ from .choice import Resources
 from .defaults import default_context, examples_in_step, with_defaults
 from .workload import Workload, largest_pass
 from ..training.adam8bit import BLOCK
-from ..training.examples import check_loss
 from ..training.loop import steps_between_evals
 from ..training.losses import loss_of
+from ..training.objectives import check_loss
 from ..training.results import newest_adapter
+from ..training.splits import Split
 from ..training.state import MOMENTS
 
 # %% ../../nbs/planning/10_job.ipynb #c5e57f9c
@@ -155,7 +156,7 @@ def with_data(
     base = base.with_pictures() if any(corpus and corpus.audit.get("images") for corpus in corpora) else base
     config = with_defaults(config, base.original.config, corpora[0], ranks)
     job = Job(config, base, *corpora, day=day, tokenizer_folder=tokenizer_folder)
-    check_loss(config, job.corpus)
+    check_loss(config, Split(job.corpus, config).example(0))
     if config.image_folder and not base.vision:
         raise Refused("--image_folder needs a model that takes pictures, such as LLaVA. Leave it out.")
     longest = max(corpus.longest_sides.max() for corpus in (job.corpus, job.held_out) if corpus is not None)

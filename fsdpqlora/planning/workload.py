@@ -88,11 +88,6 @@ class ModelSize:
         return Counter(self.trial.blocks)
 
     @property
-    def kept_float32(self) -> float:
-        """The most that a block keeps of a token outside the compute type, as a count of float32 values."""
-        return max(use.other_bytes[1] for use in self.block_uses) / 4
-
-    @property
     def block_bytes(self) -> float:
         """The largest block's codes and scales."""
         return max(self.frozen_bytes)

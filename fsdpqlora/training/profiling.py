@@ -20,6 +20,7 @@ from ..compat import dump_allocations, record_allocations, stack_config
 from ..config import Config
 from ..devices import current_card
 from ..ranks import from_rank_0, this_rank
+from .events import Callback, Event
 
 # %% ../../nbs/training/06_profiling.ipynb #ffe829b8
 def _cycle(config: Config) -> Callable[[int], Any]:
@@ -46,21 +47,25 @@ def _export(config: Config, stem: Path, device: str, profile: Any) -> None:
 
 # %% ../../nbs/training/06_profiling.ipynb #6d64cd70
 @contextmanager
-def profiling(config: Config, folder: Path, device: str) -> Iterator[Callable[..., None]]:
+def profiling(config: Config, folder: Path, device: str) -> Iterator[Callback]:
     """A callback that profiles the loop into `folder`, as `config` asks. Every rank must enter this."""
     if not (config.profile or config.profile_memory):
-        yield lambda state, metrics: None
+        yield lambda event: None
         return
     folder = Path(config.profiling_output or folder).expanduser()
     folder /= "" if config.overwrite_profiling_output else from_rank_0(time.strftime("%Y%m%d-%H%M%S"))
     folder.mkdir(parents=True, exist_ok=True)
-    last_step, timeline, snapshot = 0, config.export_memory_timeline, config.profile_memory and device == "cuda"
+    timeline = config.export_memory_timeline
+    snapshot = config.profile_memory and device == "cuda"
+    last_step = 0
 
-    def after_step(state: Any, metrics: dict[str, Any]) -> None:
+    def after_step(event: Event) -> None:
         nonlocal last_step
+        if event.kind != "step":
+            return
         if snapshot and not last_step:
             dump_allocations(str(folder / f"rank{this_rank()}.snapshot.pickle"))
-        last_step = metrics["step"]
+        last_step = event.step
         profile.step()
 
     if snapshot:

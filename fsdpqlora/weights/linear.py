@@ -108,8 +108,6 @@ class QuantizedLinear(nn.Module):
             )
         return output.view(*x.shape[:-1], n_rows)
 
-    product = matmul  # Its earlier name
-
     def forward(self, x: Tensor) -> Tensor:
         output = self.matmul(x, 0, self.out_features)
         return output if self.bias is None else output + self.bias.to(output.dtype)
