@@ -20,7 +20,7 @@ setup(
     author=settings["author"],
     license=settings["license"],
     python_requires=f">={settings['min_python']}",
-    packages=find_packages(include=["fsdpqlora*"], exclude=["fsdpqlora.simulation"]),
+    packages=find_packages(include=["fsdpqlora*"], exclude=["fsdpqlora.simulation", "fsdpqlora.testing"]),
     install_requires=settings["requirements"].split(),
     extras_require={extra.partition(">")[0]: [extra] for extra in extras} | {"dev": development + extras},
     entry_points={

@@ -18,10 +18,10 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from fsdpqlora.base.opening import open_base
 from fsdpqlora.config import Config
 from fsdpqlora.errors import Refused
 from fsdpqlora.model.families import FAMILIES, block_experts, is_plain_linear
-from fsdpqlora.planning.base import open_base
 from fsdpqlora.testing import stock_model, use_scratch_home
 from fsdpqlora.testing.architectures import tiny_architecture
 from fsdpqlora.testing.comparing import compare_with_stock

@@ -14,9 +14,9 @@ import torch
 import transformers
 from architectures import NAMES, described
 
+from fsdpqlora.base.opening import open_base
 from fsdpqlora.config import Config
 from fsdpqlora.config.settings import Settings
-from fsdpqlora.planning.base import open_base
 from fsdpqlora.simulation.machine import simulated_cards
 from fsdpqlora.testing import on_ranks, tiny_model, use_scratch_home
 from fsdpqlora.testing.architectures import tiny_architecture

@@ -55,9 +55,10 @@ website:
           - auto: model
           - auto: parallel
           - auto: training
-          - auto: planning
+          - auto: base
           - auto: inference
           - auto: exporting
+          - auto: planning
           - auto: ui
           - auto: supervision
           - auto: commands

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from ..base.size import ModelSize
 from ..config import Config
 from ..config.settings import FAST_PATHS, Settings
 from ..devices import use_card
@@ -33,7 +34,6 @@ from ..planning.job import Job
 from ..planning.plan import Plan, make_plan
 from ..planning.resources import with_known_check
 from ..planning.selfcheck import SelfCheck, Widths, check_file, widths_to_check, write_check
-from ..planning.workload import ModelSize
 from ..supervision.processes import LaunchSpec, die_with_parent, python_command
 from ..supervision.supervisor import rank_environment
 

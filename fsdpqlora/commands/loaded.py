@@ -9,9 +9,9 @@ __all__ = ['LoadedModel', 'loaded', 'replies_of']
 from dataclasses import dataclass
 from typing import Any
 
+from .samples import answer_while_training, sample_request
 from ..config.settings import Sampling, Settings
 from ..errors import Refused
-from ..inference.samples import answer_while_training, sample_request
 from ..model.adapters import set_dropout
 from ..planning.choice import Resources
 from ..planning.job import Job

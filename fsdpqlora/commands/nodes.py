@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..base.opening import Base, open_base
 from .worker import training_task
 from ..config import Config
 from ..config.options import MACHINE_OPTIONS, NODE_OPTIONS
@@ -23,13 +24,12 @@ from ..data.corpus import Corpus, split_and_weigh
 from ..errors import Refused
 from ..folder import PRIVATE_FOLDER, RunFolder
 from ..ownership import remove, working_files
-from ..planning.base import Base, open_base
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
 from ..planning.job import Job
 from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
-from ..planning.workload import Workload
+from ..planning.workload import Workload, workload_of
 from ..ranks import from_all_ranks, from_rank_0, heartbeat, this_rank
 from ..supervision.processes import LaunchSpec
 from ..supervision.supervisor import start_supervisor
@@ -177,7 +177,7 @@ def follow_node_0(own: Config, given: list[str], resources: Resources, folder: R
     base = open_base(config, spec, revision)
     if base.store_path().name != store:
         raise Refused(f"{config.model_name} is not the same model here as on node 0. Copy it again.")
-    here = base.workload()
+    here = workload_of(base)
     need = forecast(
         replace(work, download_bytes=here.download_bytes, store_bytes_to_build=here.store_bytes_to_build), settings
     )

@@ -13,6 +13,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from ..base.opening import Base
 from .checking import plan_after_check
 from .hooks import code_digest, name_of
 from .nodes import with_own_data
@@ -29,7 +30,6 @@ from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail
 from ..inference.tuned import base_of_run
 from ..ownership import NOTES, changed_files, has_result, note_written, remove
-from ..planning.base import Base
 from ..planning.choice import fits
 from ..planning.job import Job, with_data
 from ..planning.resources import find_resources

@@ -19,6 +19,7 @@ from typing import IO, Any
 from .checking import plan_after_check
 from .hooks import Portable, code_digest, name_of
 from .nodes import lead, node_launch_spec, with_own_data
+from .samples import sample_prompts
 from .worker import training_task
 from ..config import Config
 from ..config.files import as_data, is_mix, options_text
@@ -31,7 +32,6 @@ from ..data.sources import with_absolute_paths
 from ..display import show_table
 from ..errors import Damaged, Refused, user_path
 from ..folder import PRIVATE_FOLDER, RUN_FORMAT, RunFolder, write_record, written_aside
-from ..inference.samples import sample_prompts
 from ..machine import home, library_versions
 from ..model.adapters import file_name
 from ..model.spec import expanded_tensors

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from ..base.opening import Base, open_base
 from .background import release, run_supervised
 from ..config import Config, make_config
 from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS
@@ -25,12 +26,11 @@ from ..exporting.merge import write_merged
 from ..folder import RunFolder
 from ..inference.tuned import Tuned, open_tuned
 from ..machine import disk_of
-from ..planning.base import Base, open_base
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
 from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
-from ..planning.workload import Workload
+from ..planning.workload import Workload, workload_of
 from ..supervision.processes import LaunchSpec
 from ..targets import Inputs, claimed, new_folder
 from ..weights.prequantized import saved_format
@@ -64,10 +64,10 @@ def launch_spec_that_fits(work: Workload, settings: Settings, config: Config, re
 def _streaming_launch_spec(
     base: Base, config: Config, resources: Resources, ranks: int, builds: bool = True
 ) -> LaunchSpec:
-    work = base.workload(training=False, streaming=True)
+    work = workload_of(base, training=False, streaming=True)
     settings = Settings(resources.device, ranks)
     if not builds:  # The originals are fetched even if there is a store
-        fetched = base.workload(elsewhere=True).download_bytes
+        fetched = workload_of(base, elsewhere=True).download_bytes
         work = replace(work, store_bytes_to_build=0, download_bytes=fetched * bool(base.checkpoint.revision))
     return launch_spec_that_fits(work, settings, config, resources)
 

@@ -17,7 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.opening import Base
 from .hooks import UserCallbacks, relayed
+from .samples import answer_while_training, sample_request, sampler
 from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
 from ..data.saving import write_generation_config, write_tokenizer
@@ -26,7 +28,6 @@ from ..errors import Refused, RunFailed
 from ..exporting.sharing import model_card
 from ..exporting.whole import save_model
 from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
-from ..inference.samples import answer_while_training, sample_request, sampler
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
@@ -42,7 +43,6 @@ from ..model.tensors import stored_tensors
 from ..model.vocabulary import untrained_tokens
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
-from ..planning.base import Base
 from ..planning.job import Job
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, sum_over_ranks, this_rank
 from ..training.callbacks import BestStep, Checkpoints, Report, reporter

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import Transpose
 
+from ..base.opening import Base
 from ..compat import float32_modules
 from ..data.saving import write_generation_config, write_tokenizer
 from ..errors import Refused
@@ -31,7 +32,6 @@ from ..model.names import ModelWeights, as_published, published_sources, spare_t
 from ..model.skeleton import deepened, is_tied, table_names
 from ..model.tensors import ModelTensors, as_parts, stored_tensors
 from ..parallel.assembly import token_rows_by_table
-from ..planning.base import Base
 from ..ranks import heartbeat
 from ..weights.prequantized import quantization_of
 from ..weights.shards import Checkpoint, in_stages, read_json

@@ -16,6 +16,7 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
+from ..base.opening import public_name
 from ..config import Config
 from ..config.values import parse_value
 from ..display import say
@@ -24,7 +25,6 @@ from .adapter import write_adapter_weights
 from ..folder import RunFolder, Tail, best_step, result_step
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..ownership import has_result, own_results, result_files, written_list
-from ..planning.base import public_name
 from ..training.results import newest_adapter
 
 # %% ../../nbs/exporting/02_sharing.ipynb #b6abdbd0

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.opening import Base
 from .merge import Merger, saving_order, write_model
 from ..folder import RunFolder
 from ..model.adapters import file_name
 from ..ownership import is_weights, own_results, publishing
-from ..planning.base import Base
 from ..ranks import heartbeat, this_rank, whole
 
 # %% ../../nbs/exporting/01_whole.ipynb #206a367c

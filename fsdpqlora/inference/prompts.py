@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.opening import Base
 from ..config import Config
 from ..data.escaping import encode, escaped
 from ..data.formatted import as_formatted
@@ -26,7 +27,6 @@ from ..data.turns import column_key
 from ..errors import Refused
 from .answers import framing_ids, reply_text
 from .engine import Prompt
-from ..planning.base import Base
 
 # %% ../../nbs/inference/03_prompts.ipynb #47d77dfa
 def conversation_prompt(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:

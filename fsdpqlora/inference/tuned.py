@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ..base.opening import Base, open_base
 from ..config import Config
 from ..config.options import FORMAT_OPTIONS
 from ..config.settings import Settings
@@ -32,7 +33,6 @@ from ..model.spec import ModelSpec
 from ..model.vocabulary import TokenRows
 from ..ownership import has_result, replaced_run
 from ..parallel.assembly import assemble
-from ..planning.base import Base, open_base
 from ..training.checkpoints import hold, kept_step, saved_steps, trained_tensors
 from ..training.results import check_result, newest_adapter, unsaved_work
 from ..weights.shards import open_checkpoint

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+from ..base.size import ModelSize
 from ..config import Config
 from ..config.settings import Settings
 from ..errors import GIB, Refused, duration, gib
@@ -22,7 +23,7 @@ from ..machine import Gpu, Limit, rank_threads
 from .forecast import Causes, Forecast, forecast
 from .selfcheck import SelfCheck
 from .speed import Rates, assumed_rates, micro_batches, step_seconds
-from .workload import ModelSize, Workload
+from .workload import Workload
 from ..ranks import compute_dtype
 
 # %% ../../nbs/planning/07_choice.ipynb #2a58df67

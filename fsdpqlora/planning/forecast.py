@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ..base.trial import BlockUse
 from ..config.settings import Settings
 from ..errors import GIB
 from ..machine import CUDA_CONTEXT, DOWNLOAD_BUFFER_BYTES, HEAP_LIMIT
 from ..parallel.streaming import RING_BUFFER_BYTES, RING_BUFFERS
-from .trial import BlockUse
 from .workload import Workload
 from ..ranks import compute_dtype
 from ..training.checkpoints import PART_BYTES

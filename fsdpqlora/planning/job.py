@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.opening import Base, open_base
 from ..config import Config
 from ..config.options import COLUMN_OPTIONS
 from ..data.batching import Schedule, make_schedule
@@ -28,10 +29,9 @@ from ..data.tokenizer import as_trained, has_tokenizer, load_tokenizer, with_cha
 from ..errors import GIB, Refused
 from ..folder import RunFolder
 from ..model.adapters import AdapterConfig, with_targets
-from .base import Base, open_base
 from .choice import Resources
 from .defaults import default_context, examples_in_step, with_defaults
-from .workload import Workload, largest_pass
+from .workload import Workload, largest_pass, workload_of
 from ..training.adam8bit import BLOCK
 from ..training.loop import steps_between_evals
 from ..training.losses import loss_of
@@ -102,7 +102,8 @@ class Job:
         lengths = np.minimum(self.corpus.room(packed), context)  # Advice may try a shorter context
         held = 0 if self.held_out is None else min(context, int(self.held_out.room(packed).max()))
         sample = [self.corpus[row][1] for row in range(0, len(lengths), max(1, len(lengths) // 200))]
-        return self.base.workload(
+        return workload_of(
+            self.base,
             elsewhere=resources.is_described,
             longest_row=max(held, int(lengths.max())),
             pass_tokens=max(held, largest_pass(lengths, schedule, ranks, passes, self.base.size.packed)),

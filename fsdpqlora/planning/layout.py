@@ -10,13 +10,13 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from ..base.opening import Base
 from ..config import Config
 from ..config.settings import Settings
 from ..errors import Refused
-from .base import Base
 from .choice import Resources, card_limit, choose_precision, demands
 from .forecast import CUDA_SLACK, forecast
-from .workload import Workload
+from .workload import Workload, workload_of
 from ..ranks import compute_dtype
 
 # %% ../../nbs/planning/13_layout.ipynb #93180a62
@@ -75,7 +75,7 @@ class Layout:
     def needs(self, rows: int, tokens: int) -> tuple[Workload, Settings]:
         """A batch of `rows` that have `tokens` each, as the forecast takes it."""
         sizes = {"longest_row": tokens, "pass_tokens": rows * tokens, "cached_tokens": rows * tokens, "replies": rows}
-        work = self.base.workload(elsewhere=False, training=False, **sizes)
+        work = workload_of(self.base, elsewhere=False, training=False, **sizes)
         return work, replace(self.settings, tokens_per_pass=rows * tokens)
 
     def limits(self) -> list[int]:

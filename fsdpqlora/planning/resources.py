@@ -9,6 +9,7 @@ __all__ = ['find_resources', 'with_known_check']
 from dataclasses import replace
 from pathlib import Path
 
+from ..base.size import ModelSize
 from ..config import Config
 from ..errors import GIB, Refused, gib
 from fsdpqlora.machine import (
@@ -26,7 +27,6 @@ from fsdpqlora.machine import (
 from .cards import described_gpus
 from .choice import ANY_HOST, Resources, choose_precision
 from .selfcheck import check_file, read_check, widths_to_check
-from .workload import ModelSize
 
 # %% ../../nbs/planning/08_resources.ipynb #657a7712
 def _disks(config: Config, for_real: bool) -> dict[tuple[str, ...], Limit]:

@@ -19,12 +19,12 @@ from typing import Any
 
 import xxhash
 
+from ..base.size import ModelSize
 from ..config import Config
 from ..config.settings import FAST_PATHS
 from ..errors import Damaged
 from ..folder import read_versioned, write_record
 from ..machine import Gpu, home, library_versions, rank_threads
-from .workload import ModelSize
 
 # %% ../../nbs/planning/06_selfcheck.ipynb #95a61cc2
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.opening import Base, open_base
 from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
@@ -22,7 +23,6 @@ from ..inference.generate import load_for_generation
 from ..inference.tuned import Tuned, open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..parallel.assembly import assemble
-from ..planning.base import Base, open_base
 from ..ranks import compute_dtype
 from .reference import random_values
 from .sandbox import scratch

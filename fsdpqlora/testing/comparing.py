@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ..base.opening import Base, open_base
 from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
@@ -25,7 +26,6 @@ from ..model.adapters import save_adapter, trained_parameters
 from ..model.families import find_blocks
 from ..model.skeleton import slots_of
 from ..parallel.assembly import assemble
-from ..planning.base import Base, open_base
 from ..planning.forecast import block_bytes_saved
 from ..planning.workload import Workload
 from .reference import random_values, stock_gradients, stock_model
