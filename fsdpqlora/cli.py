@@ -12,9 +12,9 @@ import os
 import sys
 import zlib
 from dataclasses import dataclass, field
-from importlib import import_module
 from typing import Any, NoReturn
 
+import fsdpqlora
 from .config import Config, make_config
 from fsdpqlora.config.options import (
     ALL_OPTIONS,
@@ -134,7 +134,8 @@ class _Parser(argparse.ArgumentParser):
 
 class _Once(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest)) not in (None, value):
+        earlier = getattr(namespace, self.dest)
+        if earlier not in (None, value):
             raise Refused(f"{flag} is given twice, as {earlier!r} and {value!r}. Keep one.")
         setattr(namespace, self.dest, value)
 
@@ -144,27 +145,39 @@ def _in_usage(positional: str) -> str:
     return {"?": f"[{name}]", "+": f"{name}..."}.get(positional[-1], name)
 
 
-def _add_flags(parser: argparse.ArgumentParser, name: str) -> None:
-    helps = describe_options(Config, with_defaults=name not in ("resume", "evaluate"))  # Which are the run's
-    helps |= _EXTRA | ({"output_dir": "The run folder (default: demo-output)"} if name == "demo" else {})
-    command, groups = _COMMANDS[name], in_groups(_COMMANDS[name].flags)
-    if "temperature" in command.flags:
+def _helps(name: str) -> dict[str, str]:
+    has_run_defaults = name in ("resume", "evaluate")
+    helps = describe_options(Config, with_defaults=not has_run_defaults) | _EXTRA
+    if name == "demo":
+        helps["output_dir"] = "The run folder (default: demo-output)"
+    if "temperature" in _COMMANDS[name].flags:
         helps |= describe_options(Sampling) | _WHEN_GENERATING
-    if "lr" not in command.flags:  # Its own flags come first, as they are listed
-        own = [flag for flag in command.flags if flag not in EVALUATE_OPTIONS]
-        groups = {
-            "main options": own,
-            "the model, the data and the machine": [f for f in command.flags if f not in own],
-        }
+    return helps
+
+
+def _under_headings(flags: list[str]) -> dict[str, list[str]]:
+    if "lr" in flags:
+        return in_groups(flags)
+    # A command that does not train has few flags of its own, which come first
+    return {
+        "main options": [flag for flag in flags if flag not in EVALUATE_OPTIONS],
+        "the model, the data and the machine": [flag for flag in flags if flag in EVALUATE_OPTIONS],
+    }
+
+
+def _add_flags(parser: argparse.ArgumentParser, name: str) -> None:
+    command = _COMMANDS[name]
     for positional in command.positional:
-        word, count = positional.rstrip("?+"), positional[-1] if positional[-1] in "?+" else None
-        parser.add_argument(word, nargs=count, help=_POSITIONAL[word])
-    for title, options in groups.items():
-        group = parser.add_argument_group(title)
-        for option in options:
-            style: dict[str, Any] = {"action": "append" if option in _REPEATED else _Once}
-            style |= {"nargs": "?", "const": "true"} if option in _SWITCHES else {}
-            group.add_argument(f"--{option}", metavar="X", help=helps[option].replace("%", "%%"), **style)
+        word = positional.rstrip("?+")
+        parser.add_argument(word, nargs=positional.removeprefix(word) or None, help=_POSITIONAL[word])
+    helps = _helps(name)
+    for heading, flags in _under_headings(command.flags).items():
+        group = parser.add_argument_group(heading)
+        for flag in flags:
+            style: dict[str, Any] = {"action": "append" if flag in _REPEATED else _Once}
+            if flag in _SWITCHES:
+                style |= {"nargs": "?", "const": "true"}
+            group.add_argument(f"--{flag}", metavar="X", help=helps[flag].replace("%", "%%"), **style)
 
 # %% ../nbs/13_cli.ipynb #e89f54ce
 def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
@@ -178,7 +191,8 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
             _add_flags(sub, name)
     known, unknown = parser.parse_known_args(arguments)
     flags = _COMMANDS[known.command].flags
-    for word in unknown:
+    if unknown:
+        word = unknown[0]
         if word.startswith("-"):
             raise unknown_option(word.lstrip("-").partition("=")[0], flags)
         for flag in ("prompt", "dataset"):  # Python takes these by position
@@ -192,9 +206,10 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
 
 # %% ../nbs/13_cli.ipynb #50cef395
 def _api() -> Any:
+    """The package, once the slow libraries have been imported in the quickest order."""
     if "torch" not in sys.modules:
         import_libraries()
-    return import_module("fsdpqlora")
+    return fsdpqlora
 
 
 def _about_a_model(name: str, options: dict[str, Any], as_json: bool) -> int:
@@ -206,7 +221,8 @@ def _about_a_model(name: str, options: dict[str, Any], as_json: bool) -> int:
     if name == "train":
         api.train(config)
     elif name == "preview":
-        print(api.preview(config, rows=rows).render(*("\x1b[7m", "\x1b[0m") * sys.stdout.isatty()))
+        preview = api.preview(config, rows=rows)
+        print(preview.render("\x1b[7m", "\x1b[0m") if sys.stdout.isatty() else preview.render())
     else:
         plan = api.plan(config)
         print(json.dumps(plan.to_dict()) if as_json else plan)
@@ -217,7 +233,8 @@ def _about_a_model(name: str, options: dict[str, Any], as_json: bool) -> int:
 def _generate(options: dict[str, Any]) -> None:
     prompts = options.pop("prompt", [])
     try:
-        prompts += [json.loads(options.pop("messages"))] if "messages" in options else []
+        if "messages" in options:
+            prompts.append(json.loads(options.pop("messages")))
     except (ValueError, RecursionError) as error:
         raise Refused(f"--messages is not valid JSON ({error}). See `fsdpqlora generate --help`.") from None
     if not prompts and "dataset" not in options:
@@ -237,41 +254,53 @@ def _evaluate(options: dict[str, Any], as_json: bool) -> None:
 
 
 def _compare(options: dict[str, Any], as_json: bool) -> None:
-    found = import_module("fsdpqlora").compare(options["runs"], plot=options.get("plot"))
-    if not (plot := options.get("plot")):  # A terminal cannot show it
-        (plot := home() / "plots" / f"{zlib.crc32(found.picture):08x}.png").parent.mkdir(parents=True, exist_ok=True)
-        plot.write_bytes(found.picture)
-    print(
-        json.dumps(found.to_dict() | {"plot": str(plot)})
-        if as_json
-        else printable(f"{found}\nThe curves are in {plot}")
-    )
+    plot = options.get("plot")
+    comparison = fsdpqlora.compare(options["runs"], plot=plot)
+    if not plot:  # A terminal cannot show the curves, so they go to a file of ours
+        plot = home() / "plots" / f"{zlib.crc32(comparison.picture):08x}.png"
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        plot.write_bytes(comparison.picture)
+    if as_json:
+        print(json.dumps(comparison.to_dict() | {"plot": str(plot)}))
+    else:
+        print(printable(f"{comparison}\nThe curves are in {plot}"))
 
 # %% ../nbs/13_cli.ipynb #676b132d
 def run_command(name: str, options: dict[str, Any]) -> int:
     """Run a parsed command, and return its exit status."""
-    api, as_json = import_module("fsdpqlora"), parse_value("json", options.pop("json", False), bool)
+    as_json = parse_value("json", options.pop("json", False), bool)
     options |= {flag: parse_value(flag, options[flag], bool) for flag in options.keys() & {"compare", "overwrite"}}
     if name == "export" and "to" not in options:
         raise Refused("Say what will serve it: --to gguf, ollama, vllm or peft.")
-    if name in ("plan", "preview", "train"):
-        return _about_a_model(name, options, as_json)
-    if name in ("watch", "stop"):
-        run = api.Run(options["run"])
-        getattr(run, name)()
-        print(run.wait() if name == "watch" else run)
-    elif name in ("demo", "doctor"):
-        getattr(import_module(f"fsdpqlora.commands.{name}"), name)(**options)
-    elif name == "generate":
-        _generate(options)
-    elif name in ("evaluate", "compare"):
-        (_evaluate if name == "evaluate" else _compare)(options, as_json)
-    elif name in ("resume", "chat"):
-        getattr(_api(), name)(**options)
-    else:
-        print(
-            _api().quantize(options.pop("model"), **options) if name == "quantize" else getattr(_api(), name)(**options)
-        )
+    match name:
+        case "plan" | "preview" | "train":
+            return _about_a_model(name, options, as_json)
+        case "watch":
+            run = fsdpqlora.Run(options["run"])
+            run.watch()
+            print(run.wait())
+        case "stop":
+            print(fsdpqlora.Run(options["run"]).stop())
+        case "demo":
+            from fsdpqlora.commands.demo import demo
+
+            demo(**options)
+        case "doctor":
+            from fsdpqlora.commands.doctor import doctor
+
+            doctor(**options)
+        case "generate":
+            _generate(options)
+        case "evaluate":
+            _evaluate(options, as_json)
+        case "compare":
+            _compare(options, as_json)
+        case "quantize":
+            print(_api().quantize(options.pop("model"), **options))
+        case "resume" | "chat":
+            getattr(_api(), name)(**options)
+        case "merge" | "export":
+            print(getattr(_api(), name)(**options))
     return 0
 
 # %% ../nbs/13_cli.ipynb #4bd60bb3

@@ -43,7 +43,7 @@ INK = "#828282"
 
 def new_figure(width: float, height: float, **options: Any) -> Any:
     """A figure that owes nothing to pyplot, so any thread may draw it."""
-    from matplotlib.figure import Figure  # Which takes a second, and most commands draw nothing
+    from matplotlib.figure import Figure  # This takes a second, and most commands draw nothing
 
     return Figure(figsize=(width, height), dpi=90, **options)
 
@@ -57,12 +57,13 @@ def as_png(figure: Any) -> bytes:
         legend = axes.get_legend().get_texts() if axes.get_legend() else []
         for text in (axes.title, axes.xaxis.label, axes.yaxis.label, *axes.texts, *legend):
             text.set(color=INK, parse_math=False)
-    figure.savefig(png := io.BytesIO(), format="png", transparent=True)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", transparent=True)
     return png.getvalue()
 
 
 def image_html(png: bytes, description: str) -> str:
-    """A picture that is part of its page."""
+    """An image that is part of its page."""
     return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{base64.b64encode(png).decode()}">'
 
 # %% ../nbs/03_display.ipynb #578a580d

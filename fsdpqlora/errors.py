@@ -8,6 +8,7 @@ __all__ = ['GIB', 'RESUME', 'Explained', 'Refused', 'Damaged', 'RunFailed', 'Int
 
 # %% ../nbs/01_errors.ipynb #64d5a52e
 import errno
+import inspect
 import os
 import re
 import traceback
@@ -16,7 +17,6 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
-import fsdpqlora
 from .spelling import block_quote, spelt
 
 # %% ../nbs/01_errors.ipynb #dda2310d
@@ -58,14 +58,19 @@ GIB = 2**30
 
 def gib(n_bytes: float) -> str:
     """A size for a message."""
-    return f"{n_bytes / GIB:.{1 if n_bytes >= 10 * GIB else 2}f} GiB"
+    decimals = 1 if n_bytes >= 10 * GIB else 2
+    return f"{n_bytes / GIB:.{decimals}f} GiB"
 
 
 def duration(seconds: float) -> str:
     """A time for a message, in the largest unit that keeps it readable."""
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 100:
-        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 # %% ../nbs/01_errors.ipynb #88f1f79f
 def printable(text: str) -> str:
@@ -123,6 +128,7 @@ RESUME = "`fsdpqlora resume` continues from the last checkpoint."
 # %% ../nbs/01_errors.ipynb #a617abe5
 def users_traceback(error: BaseException) -> str:
     """The traceback of an error, without the frames of this package."""
+    package = os.path.dirname(inspect.getfile(spelt))
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(fsdpqlora.__path__[0])]
+    theirs = [frame for frame in frames if not frame.filename.startswith(package)]
     return block_quote("".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]))

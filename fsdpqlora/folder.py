@@ -27,7 +27,9 @@ import xxhash
 from .errors import Damaged, Refused, user_path
 
 # %% ../nbs/06_folder.ipynb #a69e7f9b
-PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700  # For what holds the user's data
+# The modes of what holds the user's data
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 
 
 def keep_mode(old: Path, new: Path) -> None:
@@ -58,17 +60,25 @@ def written_aside(path: Path, durable: bool = True) -> Iterator[Path]:
     """A temporary name, renamed to `path` if the block succeeds and removed if not. It takes over `path`'s mode."""
     aside = path.with_name(f"{hidden_name(path)}.{uuid4().hex[:8]}.part")
     try:
-        if path.exists():  # From the start, since a private folder is private while it is filled too
-            aside.mkdir(PRIVATE_FOLDER) if path.is_dir() else aside.touch(PRIVATE_FILE)
+        # What replaces a private file or folder must be private while it is filled, too
+        if path.is_dir():
+            aside.mkdir(PRIVATE_FOLDER)
+        elif path.exists():
+            aside.touch(PRIVATE_FILE)
         yield aside
         keep_mode(path, aside)
-        for written in [*(aside.rglob("*") if aside.is_dir() else ()), aside] if durable else ():
-            flush_to_disk(written)
+        if durable:
+            inside = aside.rglob("*") if aside.is_dir() else []
+            for written in [*inside, aside]:
+                flush_to_disk(written)
         aside.replace(path)
         if durable:
             flush_to_disk(path.parent)
     finally:
-        shutil.rmtree(aside) if aside.is_dir() else aside.unlink(missing_ok=True)
+        if aside.is_dir():
+            shutil.rmtree(aside)
+        else:
+            aside.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any, durable: bool = True) -> None:
@@ -100,7 +110,7 @@ def _checksum(record: dict[str, Any]) -> str:
 
 def write_record(path: Path, record: dict[str, Any]) -> None:
     """Write a JSON file of ours, with its checksum."""
-    record = json.loads(json.dumps(record))  # As it will be read
+    record = json.loads(json.dumps(record))  # The checksum is of the record as it will be read back
     write_json(path, {"checksum": _checksum(record)} | record)
 
 
@@ -113,7 +123,8 @@ def read_versioned(path: Path, newest: int, shape: dict[str, Any] | None = None)
     except (ValueError, RecursionError):
         record = None
     if has_shape(record, {"format": int}):
-        if (checksum := record.pop("checksum", None)) and checksum != _checksum(record):
+        checksum = record.pop("checksum", None)
+        if checksum and checksum != _checksum(record):
             raise Damaged(f"{path} is damaged. If you edited it on purpose, remove its `checksum` line.")
         if record["format"] > newest:
             raise Refused(f"{path} has format {record['format']}, and this release reads {newest}. Upgrade fsdpqlora.")
@@ -144,7 +155,9 @@ class Tail:
     """Reads a JSON-lines file as it grows."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.offset, self.inode = path, 0, 0
+        self.path = path
+        self.offset = 0
+        self.inode = 0
         self.shape = _LINE_SHAPES.get(path.name, {})
 
     def new_records(self) -> Iterator[dict[str, Any]]:
@@ -152,15 +165,21 @@ class Tail:
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
-            if (inode := os.fstat(file.fileno()).st_ino) != self.inode:
-                self.offset, self.inode = 0, inode
+            inode = os.fstat(file.fileno()).st_ino
+            if inode != self.inode:
+                self.inode = inode
+                self.offset = 0
             file.seek(self.offset)
             for line in file:
-                if line.endswith(b"\n"):
-                    self.offset += len(line)
-                    with suppress(ValueError, RecursionError):  # A full disk can tear a line
-                        if has_shape(record := json.loads(line, parse_int=_bounded_int), self.shape):
-                            yield record
+                if not line.endswith(b"\n"):  # It is still being written
+                    return
+                self.offset += len(line)
+                try:
+                    record = json.loads(line, parse_int=_bounded_int)
+                except (ValueError, RecursionError):  # A full disk can tear a line
+                    continue
+                if has_shape(record, self.shape):
+                    yield record
 
 # %% ../nbs/06_folder.ipynb #d41d0579
 def append_record(path: Path, record: dict[str, Any]) -> None:
@@ -192,11 +211,17 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path)
-        self.record, self.logs, self.checkpoints = self.path / "run.json", self.path / "logs", self.path / "checkpoints"
-        self.metrics, self.memory = self.path / "metrics.jsonl", self.path / "memory.jsonl"
-        self.notices, self.stop_file = self.logs / "notices.jsonl", self.logs / "stop"
-        self.lock_file, self.picture = self.path / ".lock", self.path / "dashboard.png"
-        self.samples, self.scores = self.logs / "samples.jsonl", self.logs / "scores.jsonl"
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.memory = self.path / "memory.jsonl"
+        self.picture = self.path / "dashboard.png"
+        self.lock_file = self.path / ".lock"
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.notices = self.logs / "notices.jsonl"
+        self.samples = self.logs / "samples.jsonl"
+        self.scores = self.logs / "scores.jsonl"
+        self.stop_file = self.logs / "stop"
         self.withdrawn = self.logs / "withdrawn.json"  # How an `--overwrite` ended that never took a step
 
     def lock(self) -> IO[str]:
@@ -226,14 +251,12 @@ class RunFolder:
         """`run.json`. The lock decides whether the state is `running`, so a run that has ended can be resumed."""
         if not self.record.exists():
             raise Refused(f"{self.path} is not a run folder: it has no run.json. Give the run's --output_dir.")
-        live = self.is_live()  # Asked first: the supervisor writes its verdict and only then lets go
+        live = self.is_live()  # This comes first, since the supervisor writes its verdict before it frees the lock
         record = read_versioned(self.record, RUN_FORMAT, {"state": str, "diagnosis": dict | None})
         has_bad_plan = "plan" in record and not has_shape(record["plan"], {"steps": int | None})
-        if (
-            has_bad_plan
-            or record.get("diagnosis")
-            and not has_shape(record["diagnosis"], {"cause": str, "message": str})
-        ):
+        diagnosis = record.get("diagnosis")
+        has_bad_diagnosis = diagnosis and not has_shape(diagnosis, {"cause": str, "message": str})
+        if has_bad_plan or has_bad_diagnosis:
             raise Damaged(f"{self.record} is damaged, or was not written by fsdpqlora.")
         if live:
             return record | {"state": "running", "diagnosis": None}
@@ -245,10 +268,14 @@ class RunFolder:
     def read_training(self) -> dict[str, Any]:
         """`run.json`, if it proves that this is a training run of ours."""
         record = self.read()
-        spec = {"format": str, "whole": [str], "order": [int]}
-        functions = {"loss": {"name": str, "asks": [str]}, "callbacks": [str]}
-        shape = _TRAINING_SHAPE | {name: own for name, own in functions.items() if record.get(name)}
-        if not has_shape(record, shape | ({"recipe": spec} if "recipe" in record else {})):
+        shape: dict[str, Any] = dict(_TRAINING_SHAPE)
+        if record.get("loss"):
+            shape["loss"] = {"name": str, "asks": [str]}
+        if record.get("callbacks"):
+            shape["callbacks"] = [str]
+        if "recipe" in record:
+            shape["recipe"] = {"format": str, "whole": [str], "order": [int]}
+        if not has_shape(record, shape):
             raise Damaged(f"{self.record} is damaged, or was not written by fsdpqlora.")
         return record
 
@@ -314,4 +341,5 @@ def result_step(folder: RunFolder) -> int:
 
 def best_step(metrics: Iterable[dict[str, Any]]) -> int | None:
     """Of these lines of metrics; `None` before the first validation."""
-    return min(((line["eval_loss"], line["step"]) for line in metrics if "eval_loss" in line), default=(0, None))[1]
+    validations = [(line["eval_loss"], line["step"]) for line in metrics if "eval_loss" in line]
+    return min(validations)[1] if validations else None

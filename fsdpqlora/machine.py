@@ -52,7 +52,8 @@ def oom_kills(root: Path = Path("/")) -> int:
     for folder in cgroup_folders("memory", root):
         # Version 2 includes the cgroups beneath; version 1 counts a kill only where the victim was
         files = [folder / "memory.events", *folder.rglob("memory.oom_control")]
-        if kills := [found["oom_kill"] for found in map(counters, files) if "oom_kill" in found]:
+        kills = [found["oom_kill"] for found in map(counters, files) if "oom_kill" in found]
+        if kills:
             return sum(kills)
     return counters(root / "proc/vmstat").get("oom_kill", 0)
 
@@ -67,8 +68,9 @@ class Limit:
 
 def slurm_limit() -> int:
     """The bytes that SLURM allows this job on a node; 0 outside SLURM."""
-    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
-    return (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * 2**20
+    for_node = int(os.environ.get("SLURM_MEM_PER_NODE", 0))
+    for_cpus = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    return (for_node or for_cpus) * 2**20
 
 
 HEAP_LIMIT = 6 * 2**20  # In a rank, glibc serves smaller blocks from its heap and maps larger ones
@@ -112,8 +114,10 @@ def usable_cores(root: Path = Path("/")) -> int:
 def rank_threads(ranks: int) -> int:
     """The threads of each of a machine's ranks. `OMP_NUM_THREADS` is how a user says that the cores are shared."""
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    is_torchruns = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ  # It sets that for every process
-    return int(asked) if asked.isdecimal() and int(asked) and not is_torchruns else max(1, usable_cores() // ranks)
+    is_torchruns = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ  # torchrun sets it to 1 by itself
+    if asked.isdecimal() and int(asked) > 0 and not is_torchruns:
+        return int(asked)
+    return max(1, usable_cores() // ranks)
 
 
 @cache
@@ -167,15 +171,19 @@ def _ask_driver(command: list[str]) -> subprocess.CompletedProcess:
 
 # %% ../nbs/05_machine.ipynb #7cc06649
 def _installed_cards() -> list[list[str]]:
+    """The name, compute capability and driver version of each card, whether torch can use it or not."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     has_device = any(Path("/dev").glob("nvidia[0-9]*"))
     if not shutil.which("nvidia-smi"):
-        return [["GPU", "8.0", "0"]] * has_device
+        return [["GPU", "8.0", "0"]] if has_device else []
     listing = _ask_driver(["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"])
-    if listing.returncode and (has_device or "0x10de" in _words(*Path("/sys/bus/pci/devices").glob("*/vendor"))):
+    if listing.returncode == 0:
+        return [line.split(", ") for line in listing.stdout.splitlines()]
+    nvidia = "0x10de"
+    if has_device or nvidia in _words(*Path("/sys/bus/pci/devices").glob("*/vendor")):
         raise Refused(f"nvidia-smi fails: {listing.stdout.strip()}\nRepair the driver, or pass --device cpu.")
-    return [] if listing.returncode else [line.split(", ") for line in listing.stdout.splitlines()]
+    return []
 
 
 def _unusable(card: list[str], error: str) -> Refused:
@@ -183,8 +191,10 @@ def _unusable(card: list[str], error: str) -> Refused:
     if "out of memory" in error:
         return Refused(f"Another process has filled a {name}. End it (see nvidia-smi), or set CUDA_VISIBLE_DEVICES.")
     # CUDA 13 needs driver 580 and has no kernels below capability 7.5; Blackwell needs 12.8 or later.
-    modern = float(capability) >= 7.5 and int(driver.split(".")[0]) >= 580
-    build = "cu130" if modern else "cu128" if float(capability) >= 10 else "cu126"
+    if float(capability) >= 7.5 and int(driver.split(".")[0]) >= 580:
+        build = "cu130"
+    else:
+        build = "cu128" if float(capability) >= 10 else "cu126"
     return Refused(
         f"This machine has a {name}, but torch cannot use it: {error}\n"
         f"Run: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}\n"
@@ -194,7 +204,8 @@ def _unusable(card: list[str], error: str) -> Refused:
 # %% ../nbs/05_machine.ipynb #9559480a
 def find_gpus(root: Path = Path("/"), most: int = 0) -> list[Gpu]:
     """The visible GPUs, or the first `most` of them. Refuses if torch cannot use one of those."""
-    if not (installed := _installed_cards()):
+    installed = _installed_cards()
+    if not installed:
         hidden = any(os.environ.get(f"{name}_VISIBLE_DEVICES") in ("", "-1") for name in ("CUDA", "HIP", "ROCR"))
         if (root / "dev/kfd").exists() and not hidden:  # ROCm's device
             raise Refused(

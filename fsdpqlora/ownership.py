@@ -12,6 +12,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +48,20 @@ def working_files(folder: RunFolder) -> list[Path]:
 def run_that_owns(path: Path) -> Path | None:
     """The run that may delete or replace `path`, whether that exists yet or not."""
     for run in (folder for folder in path.parents if (folder / "run.json").is_file()):
-        first, second, *_ = *path.relative_to(run).parts, ""
-        is_fleeting = first == ".replaced" or path == RunFolder(run).notices
-        if is_fleeting or re.fullmatch(_BY_NAME[""], first) or re.fullmatch(_BY_NAME.get(first, "/"), second):
+        first, *deeper = path.relative_to(run).parts
+        if first == ".replaced" or path == RunFolder(run).notices or re.fullmatch(_BY_NAME[""], first):
+            return run
+        if deeper and first in _BY_NAME and re.fullmatch(_BY_NAME[first], deeper[0]):
             return run
     return None
 
 
 def remove(path: Path) -> None:
     """Delete a file or a folder. Of a link, only the link goes."""
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 # %% ../nbs/09_ownership.ipynb #aac511b7
 _WEIGHTS = r"adapter_model\.safetensors|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -108,12 +113,12 @@ def own_results(folder: RunFolder) -> list[Path]:
 
 def changed_files(folder: RunFolder, place: str = "") -> list[Path]:
     """The listed files that are gone or different: those of the result, or those under `place`."""
-    listed = {
-        name: digests
-        for name, digests in written_list(folder).items()
-        if name.rpartition("/")[0].split("/")[0] == place
-    }
-    return [folder.path / name for name, digests in listed.items() if file_digest(folder.path / name) not in digests]
+    changed = []
+    for name, digests in written_list(folder).items():
+        top_folder = name.partition("/")[0] if "/" in name else ""
+        if top_folder == place and file_digest(folder.path / name) not in digests:
+            changed.append(folder.path / name)
+    return changed
 
 # %% ../nbs/09_ownership.ipynb #5ab7f26c
 def _trains_whole(folder: RunFolder) -> bool:
@@ -122,18 +127,17 @@ def _trains_whole(folder: RunFolder) -> bool:
 
 def has_result(folder: RunFolder) -> bool:
     """Whether a run has written its adapter or model."""
-    return (
-        (folder.path / "adapter_model.safetensors").exists()
-        or (folder.path / "config.json").exists()
-        and _trains_whole(folder)
-    )
+    if (folder.path / "adapter_model.safetensors").exists():
+        return True
+    return (folder.path / "config.json").exists() and _trains_whole(folder)
 
 # %% ../nbs/09_ownership.ipynb #936ab724
 def _make_way(path: Path, folder: RunFolder) -> bool:
     if not re.fullmatch(f"{_WEIGHTS}|{_CONFIGS}", path.name):
         folder.notify(f"{path} is not as we wrote it, so it stays as it is.")
         return False
-    kept = next(other for n in range(1, 10**6) if not (other := Path(f"{path}.kept-{n}")).exists())
+    candidates = (Path(f"{path}.kept-{number}") for number in count(1))
+    kept = next(candidate for candidate in candidates if not candidate.exists())
     path.rename(kept)
     folder.notify(f"{path} was not as we wrote it. It is now {kept.name}.")
     return True
@@ -142,13 +146,18 @@ def _make_way(path: Path, folder: RunFolder) -> bool:
 @contextmanager
 def publishing(folder: RunFolder, progress: Callable[[], Any] = lambda: None) -> Iterator[Path]:
     """An empty folder, whose files become part of the run's result."""
-    remove(aside := folder.path / ".unfinished")
+    aside = folder.path / ".unfinished"
+    remove(aside)
     aside.mkdir()
     yield aside
-    listed, moving = written_list(folder), {}
-    for file in sorted(aside.iterdir(), key=lambda file: file.name == "config.json"):  # Last, as it marks a whole model
-        new, old = file_digest(file), file_digest(target := folder.path / file.name)
-        if not target.exists() or old in [new, *listed.get(file.name, [])] or _make_way(target, folder):
+    listed = written_list(folder)
+    moving = {}
+    # config.json goes last, because its presence marks a whole model
+    for file in sorted(aside.iterdir(), key=lambda file: file.name == "config.json"):
+        target = folder.path / file.name
+        new = file_digest(file)
+        is_ours = not target.exists() or file_digest(target) in [new, *listed.get(file.name, [])]
+        if is_ours or _make_way(target, folder):
             keep_mode(target, file)
             flush_to_disk(file)
             moving[file.name] = new
@@ -188,7 +197,8 @@ def clear(folder: RunFolder) -> None:
 # %% ../nbs/09_ownership.ipynb #87ffeb16
 def put_back(folder: RunFolder, ending: dict[str, Any] | None = None) -> None:
     """Bring back the run that was set aside, if there is one. `ending` is how the new run ended."""
-    if not (earlier := RunFolder(replaced_run(folder))).record.exists():
+    earlier = RunFolder(replaced_run(folder))
+    if not earlier.record.exists():
         return
     if file_digest(folder.record) != file_digest(earlier.record):
         clear(folder)
@@ -205,5 +215,6 @@ def put_back(folder: RunFolder, ending: dict[str, Any] | None = None) -> None:
 def discard_replaced(folder: RunFolder) -> None:
     """Delete the run that was set aside. The rename makes that one step."""
     if replaced_run(folder).exists():
-        remove(doomed := folder.path / ".unfinished")
+        doomed = folder.path / ".unfinished"
+        remove(doomed)
         remove(replaced_run(folder).rename(doomed))

@@ -30,7 +30,8 @@ def join_ranks(device: str, store: dist.Store | None = None) -> None:
     if device == "cuda":
         use_card(int(os.environ["LOCAL_RANK"]))
     backend = "cuda:nccl,cpu:gloo" if device == "cuda" else "gloo"
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    world_size = int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, timeout=TIMEOUT, world_size=world_size, rank=rank, store=store)
 
 # %% ../nbs/07_ranks.ipynb #9610f28a
@@ -98,8 +99,10 @@ class StatusFile:
     """A listener that writes this process's heartbeats to `path`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.status, self.written = path, dict[str, Any](), 0.0
-        self.lock = threading.RLock()  # Threads that download or copy beat too
+        self.path = path
+        self.status: dict[str, Any] = {}
+        self.written = 0.0
+        self.lock = threading.RLock()  # Threads that download or copy report their progress too
 
     def __call__(self, changes: dict[str, Any]) -> None:
         with self.lock:
@@ -107,7 +110,9 @@ class StatusFile:
 
     def _update(self, changes: dict[str, Any]) -> None:
         moved_on = any(self.status.get(key) != changes[key] for key in ("phase", "step", "compiling") if key in changes)
-        self.status |= ({"done": None} if moved_on else {}) | changes
+        if moved_on:
+            self.status["done"] = None
+        self.status |= changes
         if moved_on or time.monotonic() - self.written > 0.5:
             self.status |= card_memory()
             self.written = time.monotonic()

@@ -42,9 +42,11 @@ def _call(command: str) -> str:
         return "`fsdpqlora doctor` in a shell"
     if "--help" in words:
         return f"`help(fsdpqlora.{verb})`"
-    given, keywords = [], []
+    given = []
+    keywords = []
     while words:
-        if (word := words.pop(0)).startswith("--"):
+        word = words.pop(0)
+        if word.startswith("--"):
             keywords.append(f"{word[2:]}={_literal(words.pop(0)) if words else '...'}")
         else:
             given.append(json.dumps(word, ensure_ascii=False))

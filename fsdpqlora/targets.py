@@ -24,10 +24,12 @@ Inputs = Mapping[Path, str]  # What a command reads, and what a message calls ea
 def checked_target(name: str | Path, option: str, inputs: Inputs | None = None) -> Path:
     """The real path of a result, unless nothing could be kept there."""
     typed = user_path(name)
-    for link in (path for path in (typed, *typed.parents) if path.is_symlink() and not path.exists()):
-        raise Refused(f"{link} is a link to {link.readlink()}, which does not exist. Choose another --{option}.")
+    for path in (typed, *typed.parents):
+        if path.is_symlink() and not path.exists():
+            raise Refused(f"{path} is a link to {path.readlink()}, which does not exist. Choose another --{option}.")
     target = typed.resolve()
-    if not (above := next(path for path in (*target.parents, target) if path.exists())).is_dir():
+    above = next(path for path in (*target.parents, target) if path.exists())
+    if not above.is_dir():
         raise Refused(f"{above} is a file, so it cannot hold anything. Choose another --{option}.")
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise Refused(f"{typed} is neither a file nor a folder. Choose another --{option}.")
@@ -57,11 +59,12 @@ def new_folder(name: str | Path, inputs: Inputs | None = None) -> Path:
 def claimed(folder: Path) -> Iterator[None]:
     """A context in which nobody else writes the new `folder`."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with (lock := folder.with_name(f"{hidden_name(folder)}.lock")).open("a") as file:
+    lock = folder.with_name(f"{hidden_name(folder)}.lock")
+    with lock.open("a") as file:
         if not try_lock(file):
             raise Refused(f"Another command is writing {folder}. Wait for it, or name another target.")
         try:
-            new_folder(folder)  # One may have finished since we looked
+            new_folder(folder)  # Another command may have written it since we looked
             yield
         finally:
             for unfinished in folder.parent.glob(f"{glob.escape(hidden_name(folder))}.*.part"):

@@ -27,7 +27,8 @@ _running: list[RunFolder] = []
 def release() -> None:
     """End any command that is still going, such as a loaded model, and free its GPUs."""
     while _running:
-        if (folder := _running.pop()).is_live():
+        folder = _running.pop()
+        if folder.is_live():
             folder.request_stop("now")
             while folder.is_live():
                 time.sleep(0.02)
@@ -37,7 +38,8 @@ def release() -> None:
 def start_supervised(task: Task, launch_spec: LaunchSpec) -> RunFolder:
     """Start supervised work in the background."""
     release()
-    _running.append(folder := RunFolder(home() / "commands" / uuid4().hex))
+    folder = RunFolder(home() / "commands" / uuid4().hex)
+    _running.append(folder)
     folder.path.mkdir(PRIVATE_FOLDER, parents=True)
     with folder.lock() as lock:
         start_supervisor(folder, lock, [task], launch_spec)
@@ -49,7 +51,8 @@ def run_supervised(task: Task, launch_spec: LaunchSpec, picture: bool = False) -
     folder = start_supervised(task, launch_spec)
     try:
         block_on(folder, picture)
-    except RunFailed as failure:  # There is nothing to resume
+    except RunFailed as failure:
+        # The diagnosis advises resuming, which only a training run can do
         message = folder.read()["diagnosis"]["message"].replace(f" {RESUME}", "")
         raise RunFailed(f"{message}\nThe logs are in {folder.logs}.", failure.cause) from None
     record = folder.read()

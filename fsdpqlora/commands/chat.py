@@ -41,7 +41,8 @@ def _apart(turn: dict[str, str], chat: ChatFormat) -> dict[str, str]:
 @disk_errors_explained()
 def chat(source: str | Path, **options: Any) -> list[dict[str, str]]:
     """Hold a conversation with a run, an adapter or a model, and return its turns. It takes `generate`'s options."""
-    client, turns = open_client(source, False, options, GENERATE_OPTIONS), list[dict[str, str]]()
+    client = open_client(source, False, options, GENERATE_OPTIONS)
+    turns: list[dict[str, str]] = []
     if client.tuned.continues_text:
         raise Refused(
             "This run learnt plain text, and no conversations. Use `fsdpqlora generate`, which continues a text."
@@ -53,8 +54,9 @@ def chat(source: str | Path, **options: Any) -> list[dict[str, str]]:
         elif text:
             asked = [*turns, {"role": "user", "content": text}]
             try:
-                reply = answer_aloud(client, [client.prompt([_apart(turn, client.chat) for turn in asked])])[0]["tuned"]
-                turns = [*asked, {"role": "assistant", "content": reply}]
+                prompt = client.prompt([_apart(turn, client.chat) for turn in asked])
+                [replies] = answer_aloud(client, [prompt])
+                turns = [*asked, {"role": "assistant", "content": replies["tuned"]}]
             except Refused as refusal:
                 if not turns:
                     raise

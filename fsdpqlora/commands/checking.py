@@ -73,29 +73,36 @@ def _pending(file: Path, names: list[str]) -> list[str]:
 
 
 def _note_death(file: Path, names: list[str], code: int) -> None:
-    for name in _pending(file, names)[: bool(code)]:
-        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        verdict = "unfinished" if how == "SIGKILL" else "failed"  # The kernel kills for want of memory
-        append_record(file, {name: {"verdict": verdict, "detail": f"it ended its process with {how}"}})
+    """If a checking process has died, blame the path that it was on."""
+    pending = _pending(file, names)
+    if code == 0 or not pending:
+        return
+    how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+    # The kernel sends SIGKILL when memory runs out, which is no fault of the path's
+    verdict = "unfinished" if how == "SIGKILL" else "failed"
+    append_record(file, {pending[0]: {"verdict": verdict, "detail": f"it ended its process with {how}"}})
 
 
 def main() -> None:
     """Check: `FILE DEVICE PRECISION WIDTHS CARDS NAME...`, where a name is a fast path or `rates`."""
     die_with_parent()
     path, device, precision, widths, cards, *names = sys.argv[1:]
-    file, base = Path(path), Settings(device, precision=precision)
+    file = Path(path)
+    base = Settings(device, precision=precision)
     while _pending(file, names):
-        if base.device == "cuda" or (child := os.fork()) == 0:
+        child = 0 if base.device == "cuda" else os.fork()
+        if child == 0:
             _work_through(file, base, Widths(**json.loads(widths)), int(cards), _pending(file, names))
             os._exit(0)
-        _note_death(file, names, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        _, status = os.waitpid(child, 0)
+        _note_death(file, names, os.waitstatus_to_exitcode(status))
 
 # %% ../../nbs/commands/01_checking.ipynb #7a126bc6
 PATH_SECONDS = 600
 
 
 def _exit_code(command: list[str], device: str, file: Path) -> int | None:
-    """None if a path has run out of time."""
+    """Run a checking process to its end. The result is None if a path has run out of time."""
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     process = subprocess.Popen(command, env=rank_environment(LaunchSpec(device)), start_new_session=True, **quiet)
     os.utime(file)
@@ -137,10 +144,13 @@ def self_checked(
     if not (new and config.fast_paths):
         return resources
     say(f"Checking these on this machine, once: {', '.join(FAST_PATHS[path] for path in new)}.")
-    precision, widths = choose_precision(config, resources, size), widths_to_check(size, resources.device)
+    precision = choose_precision(config, resources, size)
+    widths = widths_to_check(size, resources.device)
     found = _run(new if known.rates else [*new, "rates"], resources, precision, widths)
     rates = found.get("rates", known.rates)
-    check = SelfCheck(known.paths | {path: found[path] for path in new}, {} if "verdict" in rates else rates)
+    if "verdict" in rates:  # Measuring them failed
+        rates = {}
+    check = SelfCheck(known.paths | {path: found[path] for path in new}, rates)
     write_check(check, check_file(resources.gpus, precision), widths)
     return replace(resources, check=check)
 
@@ -169,9 +179,11 @@ def generation_paths(settings: Settings, size: ModelSize, room: list[int]) -> li
 def plan_after_check(job: Job, resources: Resources) -> Plan:
     """The plan for a run on this machine. One that will be refused is not kept waiting for a check."""
     resources = with_known_check(resources, job.config, job.base.size)
-    while (plan := make_plan(job, resources)).fits or job.config.force:
+    while True:
+        plan = make_plan(job, resources)
+        if not plan.fits and not job.config.force:
+            return plan
         checked = self_checked(resources, job.config, training_paths(plan.settings, job.base.size), job.base.size)
         if checked.check == resources.check:
-            break
+            return plan
         resources = checked
-    return plan

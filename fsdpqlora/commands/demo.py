@@ -17,7 +17,8 @@ from ..folder import RunFolder
 from ..planning.resources import find_resources
 
 # %% ../../nbs/commands/18_demo.ipynb #524bfea3
-MODEL, HELD_OUT = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of Italy?"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELD_OUT = "What is the capital of Italy?"
 _CAPITALS = (
     "France:Paris Spain:Madrid Japan:Tokyo Egypt:Cairo Peru:Lima Kenya:Nairobi Norway:Oslo Greece:Athens "
     "Canada:Ottawa Cuba:Havana Ireland:Dublin Poland:Warsaw Portugal:Lisbon Chile:Santiago Germany:Berlin China:Beijing"

@@ -27,10 +27,12 @@ from ..supervision.processes import LaunchSpec
 from ..weights.linear import QuantizedLinear
 
 # %% ../../nbs/commands/17_doctor.ipynb #8583bc23
-def _try_product(device: str, folder: RunFolder) -> float:
-    weight, x = torch.randn(256, 256, device=device), torch.randn(8, 256, device=device)
+def _try_matmul(device: str, folder: RunFolder) -> float:
+    weight = torch.randn(256, 256, device=device)
+    x = torch.randn(8, 256, device=device)
     exact = x @ weight.T
-    error = ((QuantizedLinear(quantize(weight), weight.shape)(x) - exact).norm() / exact.norm()).item()
+    quantized = QuantizedLinear(quantize(weight), weight.shape)(x)
+    error = ((quantized - exact).norm() / exact.norm()).item()
     if not error < 0.15:  # NF4 itself loses about 9%
         raise RunFailed(f"A 4-bit matmul is off by {error:.0%}. Reinstall bitsandbytes for this torch and CUDA.")
     return error
@@ -43,7 +45,8 @@ def doctor(device: str = "auto") -> None:
     for name in sorted(os.environ):
         if name.startswith(("NCCL_", "CUDA_VISIBLE", "PYTORCH_CUDA", "SLURM_MEM", "SLURM_CPUS")):
             print(f"{name}={os.environ[name]}")
-    resources = find_resources(config := Config("none", device=device))  # type: ignore[arg-type]
+    config = Config("none", device=device)  # type: ignore[arg-type]
+    resources = find_resources(config)
     print(f"Cores: {resources.cores}, {'with' if resources.cpu_bf16 else 'without'} bf16")
     print(f"Host RAM: {gib(resources.host.free)} ({resources.host.source})")
     for limit in resources.disks.values():
@@ -52,7 +55,7 @@ def doctor(device: str = "auto") -> None:
     for index, gpu in enumerate(resources.gpus):
         print(f"GPU {index}: {gpu.name}, {gib(gpu.memory)} free, {'with' if gpu.bf16 else 'without'} bf16")
     launch_spec = LaunchSpec(resources.device, len(resources.gpus) or 2, hang_seconds=60)
-    run_supervised(partial(_try_product, launch_spec.device), launch_spec)
+    run_supervised(partial(_try_matmul, launch_spec.device), launch_spec)
     paths = [path for path in FAST_PATHS if path != "peer" or len(resources.gpus) > 1]
     check = self_checked(resources, config, paths).check
     for path, found in check.paths.items():

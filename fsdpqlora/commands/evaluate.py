@@ -18,7 +18,6 @@ from typing import Any
 from .background import release, run_supervised
 from .checking import self_checked, training_paths
 from fsdpqlora.commands.generate import (
-    SAMPLING_OPTIONS,
     Client,
     job_digest,
     open_client,
@@ -34,6 +33,7 @@ from fsdpqlora.config.options import (
     EVALUATE_OPTIONS,
     OBJECTIVE_OPTIONS,
     REPLY_OPTIONS,
+    SAMPLING_OPTIONS,
 )
 from ..config.settings import Settings
 from ..config.signatures import takes
@@ -90,27 +90,30 @@ def _with_run_objective(tuned: Tuned, config: Config, given: dict[str, Any]) -> 
 
 def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, Any]:
     release()
-    tuned, masks = client.tuned, {"context_length", "train_on_prompt", "train_on"} - given.keys()
+    tuned = client.tuned
+    masks = {"context_length", "train_on_prompt", "train_on"} - given.keys()
     inherited = {name: value for name, value in tuned.trained_with.items() if name in masks}
-    config = replace(client.config, dataset=dataset, batch_size=4, **inherited)  # Rows in a micro-batch
-    job = with_run_columns(
-        tuned.trained_with,
-        config,
-        lambda own: with_data(_with_run_objective(tuned, own, given), tuned.base, tuned.tokenizer_folder),
-    )
-    for name in given.keys() & set(OBJECTIVE_OPTIONS) - asks_of(loss_of(job.config)):
-        raise Refused(f"--{name} has no effect on the objective of these rows. Leave it out.")
+    # Here `batch_size` only sizes the micro-batches
+    config = replace(client.config, dataset=dataset, batch_size=4, **inherited)
+
+    def read(config: Config) -> Job:
+        return with_data(_with_run_objective(tuned, config, given), tuned.base, tuned.tokenizer_folder)
+
+    job = with_run_columns(tuned.trained_with, config, read)
+    for name in OBJECTIVE_OPTIONS:
+        if name in given and name not in asks_of(loss_of(job.config)):
+            raise Refused(f"--{name} has no effect on the objective of these rows. Leave it out.")
     show_table(audit_text(job.corpus))
-    work = job.workload(resources := find_resources(config), training=False)
+
+    resources = find_resources(config)
+    work = job.workload(resources, training=False)
     config = replace(job.config, use_gradient_checkpointing=False, compile=False)
     resources = self_checked(resources, config, training_paths(choose(work, config, resources), work.size), work.size)
     settings = choose(work, config, resources)
     for line in resources.check.lines(config):
         say(line)
-    tuned, job = (
-        replace(tuned, base=job.base),
-        replace(job, config=replace(config, loss=config.loss and Portable(config.loss))),
-    )
+    tuned = replace(tuned, base=job.base)
+    job = replace(job, config=replace(config, loss=Portable(config.loss) if config.loss else None))
     task = partial(_evaluate_task, tuned, job, settings)
     return run_supervised(task, launch_spec_that_fits(work, settings, config, resources))
 
@@ -118,11 +121,15 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
 def _scored(client: Client, asked: list[Question], metric: Metric, file: ReplyFile) -> dict[str, list[float]]:
     """Each side's score for each row. They are added to the replies in `file`."""
     file.check_unedited()
-    lines, found = reply_lines(client, asked, file), dict[str, list[float]]()
-    for side, key in ({"base": "base", "tuned": "tuned"} if client.sides[1:] else {"base": "reply"}).items():
+    lines = reply_lines(client, asked, file)
+    # A model with no adapter is scored as the base, and its lines have one `reply`
+    keys = {"base": "base", "tuned": "tuned"} if len(client.sides) > 1 else {"base": "reply"}
+    found: dict[str, list[float]] = {}
+    for side, key in keys.items():
         found[side] = []
         for line, question in zip(lines, asked, strict=True):
-            reply, reference = line[key], question.reference
+            reply = line[key]
+            reference = question.reference
             if metric in METRICS.values():
                 reply = split_reply(reply, client.chat, is_cut=key.replace("reply", "tuned") in line["cut"])[1]
                 reference = split_reply(str(reference), client.chat)[1]
@@ -132,16 +139,19 @@ def _scored(client: Client, asked: list[Question], metric: Metric, file: ReplyFi
 
 
 def _check_references(asked: list[Question], metric: Metric) -> None:
-    for question in asked if metric in METRICS.values() else ():
+    if metric not in METRICS.values():
+        return
+    for question in asked:
         if question.reference is None:
             raise Refused(f"{question.origin} has no reply to compare with. Add one, or name its --response_column.")
-        score_reply(metric, "", question.reference, None, question.origin)  # Which refuses what it cannot use
+        score_reply(metric, "", question.reference, None, question.origin)  # This refuses an unusable reference
 
 # %% ../../nbs/commands/12_evaluate.ipynb #dad79246
 def _with_metric(
     client: Client, dataset: Any, metric: str | Metric, output: Any, overwrite: bool, given: dict[str, Any]
 ) -> dict[str, Any]:
-    (name, function), asked = find_metric(metric), read_questions(client, dataset)
+    name, function = find_metric(metric)
+    asked = read_questions(client, dataset)
     _check_references(asked, function)
     job = job_digest(client, asked)
     path = output_file(output, dataset) if output else home() / "replies" / f"{job}.jsonl"
@@ -150,15 +160,13 @@ def _with_metric(
         scores = _scored(client, asked, function, file)
         cut = Counter(side for line in file.lines.values() for side in line["cut"])
     if cut:
-        found["cut"] = {side if client.sides[1:] else "base": count for side, count in cut.items()}
+        found["cut"] = {side if len(client.sides) > 1 else "base": count for side, count in cut.items()}
     for side, own in scores.items():
         found[side] = found.get(side, {}) | {"score": fmean(own), "interval": interval(own)}
-    found |= {"difference": difference(scores["base"], scores["tuned"])} if "tuned" in scores else {}
-    return (
-        {"rows": len(asked), "digest": job.split("-")[1]}
-        | found
-        | {"metric": name, "scored": len(asked), "replies": str(path)}
-    )
+    if "tuned" in scores:
+        found["difference"] = difference(scores["base"], scores["tuned"])
+    found = {"rows": len(asked), "digest": job.split("-")[1]} | found
+    return found | {"metric": name, "scored": len(asked), "replies": str(path)}
 
 # %% ../../nbs/commands/12_evaluate.ipynb #35188aa7
 def _step_of(folder: RunFolder, tuned: Tuned) -> int:
@@ -179,12 +187,15 @@ def evaluate(
 ) -> Scores:
     """The loss, and with a `metric` the score, on `dataset` of a run, an adapter or a model, and of its base."""
     overwrite = parse_value("overwrite", overwrite, bool)
-    for name in options.keys() & {*SAMPLING_OPTIONS, "batch_size"} | ({"output"} if output or overwrite else set()):
-        if metric is None:
-            raise Refused(f"--{name} concerns replies, which are generated only for a --metric. Add one.")
+    about_replies = [name for name in options if name in (*SAMPLING_OPTIONS, "batch_size")]
+    if output or overwrite:
+        about_replies.append("output")
+    if about_replies and metric is None:
+        raise Refused(f"--{about_replies[0]} concerns replies, which are generated only for a --metric. Add one.")
     client = open_client(source, False, options, EVALUATE_OPTIONS)
-    client.sides = ["base", "tuned"] if client.tuned.weights else client.sides
-    client.tuned.as_begun()  # Which refuses a run that has lost its first weights
+    if client.tuned.weights:
+        client.sides = ["base", "tuned"]
+    client.tuned.as_begun()  # This refuses a run that has lost its first weights
     if metric is None:
         found = _losses(client, dataset, options)
     else:
@@ -192,7 +203,8 @@ def evaluate(
     digest = found.pop("digest")[:6]
     if client.tuned.began_from_adapter:
         found["base_is"] = "the model as the run began, with the adapter that it started from"
-    if (folder := RunFolder(source)).record.exists():
+    folder = RunFolder(source)
+    if folder.record.exists():
         with suppress(OSError):  # The run may be on a disk that we can only read
             data = with_absolute_paths(as_data(dataset))
             if isinstance(data, str) and data.endswith(MADE_IN_PYTHON):  # Rows in memory have no name of their own

@@ -68,8 +68,10 @@ _GGUF_BYTES = {"q8_0": 8.5 / 8, "f16": 2, "bf16": 2, "f32": 4}
 
 
 def _write_gguf(job: _Export, converters: Path, dtype: str) -> None:
-    described, free = job.tuned.tokenizer_folder, disk_of(job.folder)[1]
-    if (need := job.tuned.base.size.weights * (2 + _GGUF_BYTES[dtype])) > free and not job.config.force:
+    described = job.tuned.tokenizer_folder
+    _, free = disk_of(job.folder)
+    need = job.tuned.base.size.weights * (2 + _GGUF_BYTES[dtype])
+    if need > free and not job.config.force:
         raise Refused(
             f"The merged model and its GGUF need {gib(need)}, but the disk has {gib(free)}. Choose a larger one."
         )
@@ -116,7 +118,8 @@ def _to_vllm(job: _Export) -> str:
 
 
 def _to_peft(job: _Export, original: Tuned) -> str:
-    if not (original.weights and (adapter := original.base.spec.adapter)):
+    adapter = original.base.spec.adapter
+    if not (original.weights and adapter):
         raise Refused("This run trained whole weights, so it has no adapter. Use `fsdpqlora merge`.")
     write_adapter_weights(original.weights, job.folder)
     write_json(job.folder / CONFIG_FILE, adapter | {"base_model_name_or_path": original.base.public_name})
@@ -124,10 +127,10 @@ def _to_peft(job: _Export, original: Tuned) -> str:
     write_generation_config(job.chat.tokenizer, original.base.checkpoint.folder, job.folder)
     if (original.tokenizer_folder / BASE_FILE).exists():
         shutil.copy(original.tokenizer_folder / BASE_FILE, job.folder)
-    name = original.base.checkpoint.name
-    return shlex.join(
-        ["fsdpqlora", "chat", str(job.final), *["--model_name", name] * (name != original.base.public_name)]
-    )
+    words = ["fsdpqlora", "chat", str(job.final)]
+    if original.base.checkpoint.name != original.base.public_name:  # The export does not hold the model's path
+        words += ["--model_name", original.base.checkpoint.name]
+    return shlex.join(words)
 
 # %% ../../nbs/commands/14_export.ipynb #585243c3
 Target = Literal["gguf", "ollama", "vllm", "peft"]
@@ -157,7 +160,8 @@ def export(
     **options: Any,  # `step`, and those of `merge`
 ) -> Exported:
     """Write the result in the form that `to` serves."""
-    to, dtype = parse_value("to", to, Target), parse_value("gguf_dtype", gguf_dtype or "q8_0", GgufDtype)
+    to = parse_value("to", to, Target)
+    dtype = parse_value("gguf_dtype", gguf_dtype or "q8_0", GgufDtype)
     converters = find_converters(llama_cpp) if to in ("gguf", "ollama") else None
     if to in ("gguf", "ollama") and not converters:
         raise Refused(f"GGUF is written by llama.cpp's own converter, and none was found. {HOW_TO_GET}")
@@ -166,17 +170,21 @@ def export(
     tuned, config = open_result(source, options)
     rank = plain_rank(tuned, to) if parse_value("adapter", adapter, bool) and to != "peft" else None
     final = new_folder(target or f"{user_path(source).resolve().name}-{to}", inputs_of(source, tuned))
-    if (tokenizer := tuned.tokenizer()) is None:
+    tokenizer = tuned.tokenizer()
+    if tokenizer is None:
         raise Refused(f"{source} has no tokenizer. Copy the model's tokenizer files there.")
     with claimed(final), written_aside(final) as folder, tempfile.TemporaryDirectory() as described:
         folder.mkdir(exist_ok=True)
         write_tokenizer(tokenizer, tuned.base.checkpoint.folder, Path(described))
         typed = final.relative_to(Path.cwd()) if final.is_relative_to(Path.cwd()) else final
-        job = _Export(
-            replace(tuned, tokenizer_folder=Path(described)), config, ChatFormat(tokenizer), folder, typed, rank
-        )
-        if converters:
-            command = (_to_gguf if to == "gguf" else _to_ollama)(job, converters, dtype)
+        with_own_tokenizer = replace(tuned, tokenizer_folder=Path(described))
+        job = _Export(with_own_tokenizer, config, ChatFormat(tokenizer), folder, typed, rank)
+        if converters and to == "gguf":
+            command = _to_gguf(job, converters, dtype)
+        elif converters:
+            command = _to_ollama(job, converters, dtype)
+        elif to == "vllm":
+            command = _to_vllm(job)
         else:
-            command = _to_vllm(job) if to == "vllm" else _to_peft(job, tuned)
+            command = _to_peft(job, tuned)
     return Exported(final, command)

@@ -31,7 +31,8 @@ class Portable:
     """A function that plain `pickle` can carry to another process."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.search_path = list(map(os.path.abspath, sys.path))  # One from a module is pickled by its name
+        # A function from a module is pickled by its name, so the ranks must be able to import that module
+        self.search_path = list(map(os.path.abspath, sys.path))
         try:
             self.pickled = cloudpickle.dumps(function)
         except Exception as error:  # Each object that cannot be pickled says so in its own way
@@ -78,12 +79,16 @@ class Relay(io.TextIOBase):
     """A stand-in for `sys.stdout` on a rank."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.unsent = folder, ""
+        self.folder = folder
+        self.unsent = ""
 
     def write(self, text: str) -> int:
         *lines, self.unsent = (self.unsent + text).split("\n")
         for line in lines:
-            self.folder.notify(line, verbatim=True) if this_rank() == 0 else print(line, file=sys.stderr)
+            if this_rank() == 0:
+                self.folder.notify(line, verbatim=True)
+            else:
+                print(line, file=sys.stderr)
         heartbeat()
         return len(text)
 
@@ -91,11 +96,13 @@ class Relay(io.TextIOBase):
 @contextmanager
 def relayed(folder: RunFolder) -> Iterator[None]:
     """A context whose printing is relayed, an unfinished last line too."""
-    with redirect_stdout(relay := Relay(folder)):  # type: ignore[type-var]
+    relay = Relay(folder)
+    with redirect_stdout(relay):  # type: ignore[type-var]
         try:
             yield
         finally:
-            relay.write("\n" * bool(relay.unsent))
+            if relay.unsent:
+                relay.write("\n")
 
 # %% ../../nbs/commands/02_hooks.ipynb #6107d37a
 @dataclass

@@ -7,18 +7,18 @@ __all__ = ['is_spare_task', 'with_launcher', 'node_launch_spec', 'with_own_data'
            'start_follower']
 
 # %% ../../nbs/commands/04_nodes.ipynb #c84bc72f
-import io
 import os
 import re
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..base.opening import Base, open_base
 from .worker import training_task
 from ..config import Config
-from ..config.options import MACHINE_OPTIONS, NODE_OPTIONS
+from ..config.options import NODE_OPTIONS
 from ..config.settings import Settings
 from ..data.corpus import Corpus, split_and_weigh
 from ..errors import Refused
@@ -36,25 +36,27 @@ from ..supervision.supervisor import start_supervisor
 
 # %% ../../nbs/commands/04_nodes.ipynb #5a0a12d6
 def _from_launcher() -> dict[str, Any]:
+    """The options that torchrun's or srun's environment variables give."""
     variables = os.environ
+    options: dict[str, Any] = {}
     if "TORCHELASTIC_RUN_ID" in variables:
-        nodes, tasks = int(variables["GROUP_WORLD_SIZE"]), int(variables["WORLD_SIZE"])
-        # torchrun itself listens on MASTER_PORT
-        found = {
-            "node_rank": variables["GROUP_RANK"],
-            "master_addr": variables["MASTER_ADDR"],
-            "master_port": int(variables["MASTER_PORT"]) + 1,
-        }
+        nodes = int(variables["GROUP_WORLD_SIZE"])
+        tasks = int(variables["WORLD_SIZE"])
+        options["node_rank"] = variables["GROUP_RANK"]
+        options["master_addr"] = variables["MASTER_ADDR"]
+        options["master_port"] = int(variables["MASTER_PORT"]) + 1  # torchrun itself listens on MASTER_PORT
     elif "SLURM_STEP_NUM_NODES" in variables and "SLURM_PTY_PORT" not in variables:  # `--pty` gives one task a shell
-        nodes, tasks = int(variables["SLURM_STEP_NUM_NODES"]), int(variables.get("SLURM_STEP_NUM_TASKS", 1))
-        found = {
-            "node_rank": variables["SLURM_NODEID"],
-            "master_addr": variables.get("MASTER_ADDR") or _first_host(variables["SLURM_STEP_NODELIST"]),
-        }
-        found["master_port"] = variables.get("MASTER_PORT") or 20000 + 2 * (int(variables["SLURM_JOB_ID"]) % 5000)
+        nodes = int(variables["SLURM_STEP_NUM_NODES"])
+        tasks = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+        options["node_rank"] = variables["SLURM_NODEID"]
+        options["master_addr"] = variables.get("MASTER_ADDR") or _first_host(variables["SLURM_STEP_NODELIST"])
+        options["master_port"] = variables.get("MASTER_PORT") or 20000 + 2 * (int(variables["SLURM_JOB_ID"]) % 5000)
     else:
         return {}
-    return (found | {"num_nodes": nodes} if nodes > 1 else {}) | ({"world_size": tasks} if tasks > nodes else {})
+    options = options | {"num_nodes": nodes} if nodes > 1 else {}
+    if tasks > nodes:
+        options["world_size"] = tasks
+    return options
 
 
 def _first_host(hosts: str) -> str:
@@ -63,14 +65,11 @@ def _first_host(hosts: str) -> str:
 # %% ../../nbs/commands/04_nodes.ipynb #83f6ffa8
 def is_spare_task() -> bool:
     """Whether srun or torchrun started this process, and another on the same machine before it."""
-    name = (
-        "LOCAL_RANK"
-        if "TORCHELASTIC_RUN_ID" in os.environ
-        else "SLURM_LOCALID"
-        if "SLURM_STEP_NUM_NODES" in os.environ
-        else ""
-    )
-    return os.environ.get(name, "0") != "0"
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return os.environ.get("LOCAL_RANK", "0") != "0"
+    if "SLURM_STEP_NUM_NODES" in os.environ:
+        return os.environ.get("SLURM_LOCALID", "0") != "0"
+    return False
 
 
 def with_launcher(options: dict[str, Any]) -> dict[str, Any]:
@@ -81,8 +80,10 @@ def with_launcher(options: dict[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/commands/04_nodes.ipynb #8722fd65
 def node_launch_spec(config: Config, device: str, world_size: int) -> LaunchSpec:
     """The launch spec for this machine's supervisor."""
-    nodes, node = config.num_nodes or 1, config.node_rank or 0
-    if node >= nodes or nodes > 1 and (config.node_rank is None or not config.master_addr):
+    nodes = config.num_nodes or 1
+    node = config.node_rank or 0
+    knows_its_place = config.node_rank is not None and bool(config.master_addr)
+    if node >= nodes or (nodes > 1 and not knows_its_place):
         raise Refused(
             "Several machines need --num_nodes, a --node_rank below it, and --master_addr, the address of node 0."
         )
@@ -96,39 +97,39 @@ def with_own_data(config: Config, base: Base, rows_per_step: int, folder: RunFol
     if config.eval_dataset is not None:
         held_out = Corpus(folder.checkpoints / "eval_data")
     kept = (folder.checkpoints / f"initial{ending}" for ending in ("", ".safetensors", ".bin"))
-    job = Job(config, base, corpus, held_out, rows_per_step, next(filter(Path.exists, kept), None))
+    initial_weights = next(filter(Path.exists, kept), None)
+    job = Job(config, base, corpus, held_out, rows_per_step, initial_weights)
     tokenizer = folder.checkpoints / "tokenizer"
     return replace(job, tokenizer_folder=tokenizer) if tokenizer.exists() else job
 
 
+_SENT_FILES = ["data/*", "eval_data/*", "image_data/*", "initial.safetensors", "initial.bin", "initial/**/*"]
+_PIECE_BYTES = 2**25
+
+
+def _send_file(path: Path, size: int, writes: bool) -> None:
+    with ExitStack() as stack:
+        if writes:
+            path.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            file: IO[bytes] = stack.enter_context(path.open("wb"))
+        elif this_rank() == 0:
+            file = stack.enter_context(path.open("rb"))
+        for _ in range(0, size, _PIECE_BYTES):
+            piece = from_rank_0(file.read(_PIECE_BYTES) if this_rank() == 0 else None)
+            if writes:
+                file.write(piece)
+            heartbeat()
+
+
 def _send_data(folder: Path, writes: bool) -> None:
     """Copy the data in rank 0's `folder` to that of each rank that `writes`."""
-    found = (
-        [
-            path
-            for pattern in (
-                "data/*",
-                "eval_data/*",
-                "image_data/*",
-                "initial.safetensors",
-                "initial.bin",
-                "initial/**/*",
-            )
-            for path in folder.glob(pattern)
-            if path.is_file()
-        ]
-        if this_rank() == 0
-        else []
-    )
-    for name, size in from_rank_0({str(path.relative_to(folder)): path.stat().st_size for path in found}).items():
-        if writes:
-            (folder / name).parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        with (folder / name).open("wb" if writes else "rb") if writes or this_rank() == 0 else io.BytesIO() as file:
-            for _ in range(0, size, 2**25):
-                piece = from_rank_0(file.read(2**25) if this_rank() == 0 else None)
-                file.write(piece) if writes else None
-                heartbeat()
-    from_all_ranks(None)
+    sizes = {}
+    if this_rank() == 0:
+        files = [path for pattern in _SENT_FILES for path in folder.glob(pattern) if path.is_file()]
+        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
+    for name, size in from_rank_0(sizes).items():
+        _send_file(folder / name, size, writes)
+    from_all_ranks(None)  # Wait until every machine has its files
 
 # %% ../../nbs/commands/04_nodes.ipynb #d76e2123
 _OWN_OPTIONS = [
@@ -145,29 +146,20 @@ _OWN_OPTIONS = [
 ]
 _NODE_0_READS = ["dataset", "eval_dataset", "map_row", "init_adapter", "llama_pro_path", "overwrite"]
 _NODE_0_READS += ["loss", "callbacks", "objective", "init_step"]
-_NODE_0_READS += ["chat_template", "chat_template_kwargs"]  # Which it may have fitted to the data
+_NODE_0_READS += ["chat_template", "chat_template_kwargs"]  # Node 0 may have changed these to fit the data
 
 
 def lead(job: Job, work: Workload, settings: Settings, folder: RunFolder) -> str:
     """The task of node 0's ranks."""
-    from_rank_0(
-        (
-            job.config,
-            job.base.spec,
-            job.base.checkpoint.revision,
-            job.base.store_path().name,
-            job.rows_per_step,
-            work,
-            settings,
-        )
-    )
+    model = job.base.spec, job.base.checkpoint.revision, job.base.store_path().name
+    from_rank_0((job.config, model, job.rows_per_step, work, settings))
     _send_data(folder.checkpoints, writes=False)
     return training_task(job, settings, folder)
 
 # %% ../../nbs/commands/04_nodes.ipynb #417a8c60
 def follow_node_0(own: Config, given: list[str], resources: Resources, folder: RunFolder) -> str:
     """The task of every other node's ranks. `given` names the options of `own` that its user set."""
-    config, spec, revision, store, rows_per_step, work, settings = from_rank_0(None)
+    config, (spec, revision, store), rows_per_step, work, settings = from_rank_0(None)
     for name in sorted(set(given) - {*_OWN_OPTIONS, *_NODE_0_READS}):
         if getattr(own, name) != getattr(config, name):
             raise Refused(
@@ -178,15 +170,15 @@ def follow_node_0(own: Config, given: list[str], resources: Resources, folder: R
     if base.store_path().name != store:
         raise Refused(f"{config.model_name} is not the same model here as on node 0. Copy it again.")
     here = workload_of(base)
-    need = forecast(
-        replace(work, download_bytes=here.download_bytes, store_bytes_to_build=here.store_bytes_to_build), settings
-    )
-    if (problems := shortfalls(replace(need, disk=need.disk | {"run": work.data_bytes}), resources)) and not own.force:
+    work_here = replace(work, download_bytes=here.download_bytes, store_bytes_to_build=here.store_bytes_to_build)
+    need = forecast(work_here, settings)
+    need = replace(need, disk=need.disk | {"run": work.data_bytes})  # Node 0 answers for the checkpoints
+    problems = shortfalls(need, resources)
+    if problems and not own.force:
         raise Refused("\n".join(["Node 0's plan does not fit.", *problems, "Make the smallest machine node 0."]))
     _send_data(folder.checkpoints, writes=this_rank() % settings.local_ranks == 0)
-    return training_task(
-        with_own_data(config, base, rows_per_step, folder), settings, folder, RunFolder(own.output_dir).checkpoints
-    )
+    job = with_own_data(config, base, rows_per_step, folder)
+    return training_task(job, settings, folder, RunFolder(own.output_dir).checkpoints)
 
 # %% ../../nbs/commands/04_nodes.ipynb #a282d713
 def given_options(config: Config) -> list[str]:
@@ -200,17 +192,18 @@ def start_follower(own: Config, given: list[str], resuming: bool = False) -> Run
     folder = RunFolder(RunFolder(own.output_dir).path / "nodes" / str(own.node_rank))
     # Like node 0, a resumed follower remembers how it used its machine
     earlier = folder.read().get("own", {}) if resuming and folder.record.exists() else {}
-    kept = earlier | {
-        name: getattr(own, name) for name in given if name in (*MACHINE_OPTIONS[:-1], "model_name", "image_folder")
-    }
-    own, given = replace(own, **kept), [*given, *kept]
+    remembered = ["device", "world_size", "host_gib", "hang_seconds", "model_name", "image_folder"]
+    kept = earlier | {name: getattr(own, name) for name in given if name in remembered}
+    own = replace(own, **kept)
+    given = [*given, *kept]
     resources = find_resources(own)
     launch_spec = node_launch_spec(own, resources.device, resources.ranks(own))
     with folder.lock() as lock:
-        for path in (path for path in working_files(folder) if path.parent == folder.checkpoints):
-            remove(path)
-        without_data = replace(
-            own, dataset="", eval_dataset=own.eval_dataset is not None or None, map_row=None, loss=None, callbacks=None
-        )
+        for path in working_files(folder):
+            if path.parent == folder.checkpoints:
+                remove(path)
+        # The ranks get their data from node 0, and need only know whether there is a validation set
+        eval_dataset = None if own.eval_dataset is None else "node 0's"
+        without_data = replace(own, dataset="", eval_dataset=eval_dataset, map_row=None, loss=None, callbacks=None)
         start_supervisor(folder, lock, [partial(follow_node_0, without_data, given, resources)], launch_spec, own=kept)
     return folder

@@ -25,9 +25,10 @@ from .loaded import LoadedModel, loaded
 from .supervised import command_config
 from .worker import user_callbacks, write_description
 from ..compat import attention_name, set_attention
-from ..config import Config, make_config
-from ..config.options import CHAT_OPTIONS, FORMAT_OPTIONS, OBJECTIVE_OPTIONS, ROW_OPTIONS
+from ..config import Config, groups, make_config
+from ..config.options import CHAT_OPTIONS, OBJECTIVE_OPTIONS
 from ..config.settings import Settings
+from ..config.values import names_of
 from ..data.audit import audit_text
 from ..data.tokenizer import has_tokenizer
 from ..devices import card_count
@@ -53,26 +54,14 @@ from ..training.state import new_state
 from ..training.trainer import Trainer
 
 # %% ../../nbs/commands/16_pieces.ipynb #1238ccec
-_MODEL_OPTIONS = [*FORMAT_OPTIONS, *CHAT_OPTIONS, "init_adapter", "train_embeddings", "use_rslora", "seed", "force"]
-_MODEL_OPTIONS += ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "device", "precision", "host_gib"]
-_MODEL_OPTIONS += ["context_length", "batch_size", "tokens_per_pass", "sharding_strategy", "weight_source", "compile"]
-_MODEL_OPTIONS += ["use_gradient_checkpointing", "use_cpu_offload", "use_activation_cpu_offload", "gpu_blocks"]
-_MODEL_OPTIONS += ["mlp_tile_tokens", "fast_paths", "lora_expert_rank", "init_step"]
-_DATA_OPTIONS = [*ROW_OPTIONS, *CHAT_OPTIONS, "train_on", "train_on_prompt", "context_length", "batch_size", "seed"]
-_DATA_OPTIONS += ["num_epochs", "max_steps"]
-_FIT_OPTIONS = [*_DATA_OPTIONS, "examples_per_step", "gradient_accumulation_steps"]
-_FIT_OPTIONS += ["eval_dataset", "eval_fraction", "eval_steps", "early_stopping_patience", "keep_best"]
-_FIT_OPTIONS += [
-    "lr",
-    "lr_scheduler",
-    "lr_warmup",
-    "lr_floor",
-    "wd",
-    "optimizer",
-    "grad_norm",
-    "apply_gradient_clipping",
-]
-_FIT_OPTIONS += ["objective", *OBJECTIVE_OPTIONS, "loss", "callbacks"]
+_MODEL_OPTIONS = names_of(groups.FormatOptions, groups.AdapterOptions, groups.ChatOptions, groups.MemoryOptions)
+_MODEL_OPTIONS.remove("no_sync")  # A loop of the user's own would ignore it
+_MODEL_OPTIONS += ["device", "host_gib", "force", "context_length", "batch_size", "seed"]
+_DATA_OPTIONS = names_of(groups.DataOptions, groups.StepOptions)
+_FIT_OPTIONS = names_of(
+    groups.DataOptions, groups.OptimizationOptions, groups.ObjectiveOptions, groups.ValidationOptions
+)
+_FIT_OPTIONS += ["callbacks"]
 
 # %% ../../nbs/commands/16_pieces.ipynb #f9e836eb
 def _decided_by_rank_0(decide: Callable[[], Any]) -> Any:
@@ -106,12 +95,9 @@ def _for_these_ranks(config: Config) -> Config:
         join_ranks("cuda" if config.device != "cpu" and card_count() else "cpu")
         atexit.register(_leave_ranks)
     nodes = max(1, rank_count() // int(os.environ.get("LOCAL_WORLD_SIZE", rank_count())))
-    place = {
-        "world_size": rank_count(),
-        "num_nodes": nodes,
-        "node_rank": 0,
-        "master_addr": "known" * (nodes > 1) or None,
-    }
+    # The ranks have met already, but a config of several nodes is refused without an address
+    address = "known" if nodes > 1 else None
+    place = {"world_size": rank_count(), "num_nodes": nodes, "node_rank": 0, "master_addr": address}
     return make_config(config, "dummy", dataset_samples=(config.batch_size or 1) * rank_count(), **place)
 
 # %% ../../nbs/commands/16_pieces.ipynb #b806eb96

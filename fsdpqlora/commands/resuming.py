@@ -10,6 +10,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,14 @@ from ..training.checkpoints import newest_checkpoint
 
 # %% ../../nbs/commands/06_resuming.ipynb #4cfd8685
 def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:
-    loss, given = record.get("loss"), options.get("loss")
+    loss = record.get("loss")
+    given = options.get("loss")
     if loss and not (callable(given) and sorted(asks_of(given)) == loss["asks"]):
         named = f"{loss['name']}({', '.join(loss['asks'])})"
         raise Refused(
             f"This run has a loss of your own, {named}, and code is not stored. In Python, give it again as `loss`."
         )
-    code = given and code_digest(given)
+    code = code_digest(given) if given else None
     if loss and (name_of(given) != loss["name"] or code != loss.get("code", code)):
         say(
             f"The loss {name_of(given)} is not the code of {loss['name']} that this run has had so far. "
@@ -67,7 +69,9 @@ def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     if options.get("lr") == "auto":
         raise Refused(f"This run's rate is settled, at {saved.lr}. Leave out --lr, or give a number.")
     _check_functions(record, options)
-    config = make_config(saved, **({"max_steps": -1} if "num_epochs" in options else {}) | options)
+    if "num_epochs" in options:  # The run's own `max_steps` would override it
+        options = {"max_steps": -1} | options
+    config = make_config(saved, **options)
     for name in options.keys() - set(RESUMABLE):
         if getattr(config, name) != getattr(saved, name):
             raise Refused(
@@ -84,23 +88,32 @@ def _day_of(record: dict[str, Any], folder: RunFolder) -> date | None:
     return date.fromtimestamp(audit.stat().st_mtime) if audit.exists() else None
 
 
+def _lost_tokenizer(path: Path) -> Damaged:
+    return Damaged(f"{path} is missing or damaged. Start a new run from this one's result, with --init_adapter.")
+
+
 def _kept_tokenizer(record: dict[str, Any], folder: RunFolder) -> Path | None:
     kept = folder.checkpoints / "tokenizer"
     if not record["data"].get("own_tokenizer"):
         return None
     lost = [file for file in changed_files(folder, "checkpoints") if file.parent == kept]
-    for file in lost or [kept] * (not kept.exists()):
-        if file not in lost or not (copy := folder.path / file.name).exists() or copy in changed_files(folder):
-            raise Damaged(f"{file} is missing or damaged. Start a new run from this one's result, with --init_adapter.")
+    if not lost and not kept.exists():
+        raise _lost_tokenizer(kept)
+    for file in lost:
+        copy = folder.path / file.name  # The result has the same tokenizer
+        if not copy.exists() or copy in changed_files(folder):
+            raise _lost_tokenizer(file)
         kept.mkdir(exist_ok=True)
-        note_written(folder, Path(shutil.copyfile(copy, file)))  # The result has the same tokenizer
+        shutil.copyfile(copy, file)
+        note_written(folder, file)
     return kept
 
 # %% ../../nbs/commands/06_resuming.ipynb #ac16e9e9
 def _from_sources(config: Config, base: Base, record: dict[str, Any], folder: RunFolder) -> Job:
     config = replace(config, chat_template=None)  # The run's own tokenizer has it
     job = with_data(config, base, _kept_tokenizer(record, folder), _day_of(record, folder))
-    now, before = data_record(job), record["data"]
+    now = data_record(job)
+    before = record["data"]
     if now["digests"] != before["digests"]:
         which = "data set" if now["digests"][:1] != before["digests"][:1] else "validation set"
         counts = f"{now['rows']:,} rows now and {before['rows']:,} then"
@@ -114,19 +127,26 @@ def _from_sources(config: Config, base: Base, record: dict[str, Any], folder: Ru
 _OTHER_RULES = "This run began under an earlier release, and its data gives other tokens now."
 
 
+def _can_be_read_again(config: Config) -> bool:
+    """Whether all of the run's data is in files that are still there."""
+    named = [source for source in (config.dataset, config.eval_dataset) if source is not None]
+    for part in chain.from_iterable(parts_of(source, config) for source in named):
+        if not isinstance(part.source, str):
+            continue
+        is_there = local_files(part.source, known_columns(config)) if is_path(part.source) else part.source == "dummy"
+        if not is_there:
+            return False
+    return True
+
+
 def _check_data(config: Config, base: Base, record: dict[str, Any], options: dict[str, Any], folder: RunFolder) -> None:
-    copies = ["data"] + ["eval_data"] * (config.eval_dataset is not None)
+    copies = ["data"] if config.eval_dataset is None else ["data", "eval_data"]
     damaged = next(filter(None, (damaged_file(folder.checkpoints / name) for name in copies)), None)
-    named = (source for source in (config.dataset, config.eval_dataset) if source is not None)
-    sources = [part.source for source in named for part in parts_of(source, config)]
-    on_disk = all(
-        source == "dummy" if not is_path(source) else local_files(source, known_columns(config))
-        for source in sources
-        if isinstance(source, str)
-    )
-    is_given, same_rules = options.keys() & {"dataset", "eval_dataset"}, record["data"].get("mask_rules") == MASK_RULES
-    _kept_tokenizer(record, folder)
-    if is_given or on_disk and not record["data"]["mapped"]:
+    is_given = "dataset" in options or "eval_dataset" in options
+    is_on_disk = _can_be_read_again(config) and not record["data"]["mapped"]
+    same_rules = record["data"].get("mask_rules") == MASK_RULES
+    _kept_tokenizer(record, folder)  # This repairs or refuses a damaged one
+    if is_given or is_on_disk:
         try:
             job = _from_sources(config, base, record, folder)
         except Refused as refusal:
@@ -147,23 +167,26 @@ def _check_weights(job: Job, folder: RunFolder) -> None:
         why = " ".join([*complaints, f"{folder.path} has its result but no whole checkpoint."])
         raise Refused(f"{why} Start a new run from that result.")
     lost = changed_files(folder, "checkpoints")
-    if (job.config.init_adapter or job.config.llama_pro_path and job.base.spec.order) and not job.initial_weights:
+    has_given_start = job.config.init_adapter or (job.config.llama_pro_path and job.base.spec.order)
+    if has_given_start and not job.initial_weights:
         lost.append(folder.checkpoints / "initial.safetensors")
     if lost and not checkpoint:
         raise Damaged(
             f"{lost[0]}, which the run starts from, is missing or damaged. Train again with --overwrite true."
         )
-    if lost:  # The checkpoint has all that they would give
+    if lost:  # The checkpoint has all the weights, so the first ones are not needed
         remove(job.initial_weights or lost[0])
 
 # %% ../../nbs/commands/06_resuming.ipynb #f07b2166
 def _check_unfinished(config: Config, steps: int, record: dict[str, Any], folder: RunFolder) -> None:
     if record["state"] != "finished" or any(file.name not in NOTES for file in changed_files(folder)):
         return
-    metrics, patience = list(Tail(folder.metrics).new_records()), record["config"].get("early_stopping_patience")
+    metrics = list(Tail(folder.metrics).new_records())
     if BestStep(metrics, config.early_stopping_patience).is_exhausted:
         raise Refused(f"This run stopped early, at step {metrics[-1]['step']}. Raise --early_stopping_patience.")
-    if steps <= (metrics[-1]["step"] if metrics and patience else record["plan"]["steps"]):
+    may_have_stopped_early = metrics and record["config"].get("early_stopping_patience")
+    steps_done = metrics[-1]["step"] if may_have_stopped_early else record["plan"]["steps"]
+    if steps <= steps_done:
         raise Refused(f"This run has finished its {record['plan']['steps']} steps. Raise --max_steps or --num_epochs.")
 
 # %% ../../nbs/commands/06_resuming.ipynb #17de14f5
@@ -176,7 +199,8 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
         _check_data(config, base, record, options, folder)
         job = with_own_data(config, base, record["rows_per_step"], folder)
         _check_weights(job, folder)
-        plan, before = plan_after_check(job, find_resources(config)), record["plan"]["settings"]
+        plan = plan_after_check(job, find_resources(config))
+        before = record["plan"]["settings"]
         _check_unfinished(config, plan.work.steps, record, folder)
         # Micro-batches that are cut as before give the same dropout and the same rounding as an unbroken run
         same_ranks = (before["device"], before["world_size"]) == (plan.settings.device, plan.settings.world_size)
@@ -184,7 +208,7 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
         if same_ranks and job.config.tokens_per_pass == "auto" and fits(plan.work, as_before, plan.resources):
             plan = replace(plan, settings=as_before)
         plan = checked_plan(plan)
-        note_written(folder)  # A run from before the list gets one
+        note_written(folder)  # An earlier release kept no list of the files that it wrote
         folder.update(lists_files=True)
         hand_over(plan, folder, lock)
     return config

@@ -7,7 +7,6 @@ __all__ = ['Run']
 
 # %% ../../nbs/commands/07_run.ipynb #be4703dd
 import time
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +43,8 @@ class Run:
     @property
     def diagnosis(self) -> dict[str, Any] | None:
         """A failure's `cause` and `message`, and where known its `rank`, `phase` and `step`."""
-        found = self._folder.read().get("diagnosis")
-        return found and found | {"message": spelt(found["message"])}
+        diagnosis = self._folder.read().get("diagnosis")
+        return diagnosis | {"message": spelt(diagnosis["message"])} if diagnosis else None
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -86,41 +85,49 @@ class Run:
     @takes(RESUMABLE, from_run=True)
     def resume(self, **options: Any) -> "Run":
         """As `fsdpqlora.resume`."""
-        return _public("resume")(self.path, **options)
+        from fsdpqlora.commands.attending import resume_and_attend
+
+        return Run(resume_and_attend(self.path, options).path)
 
     @takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS], from_run=True)
     def generate(self, prompt: Any = None, **options: Any) -> Any:
         """As `fsdpqlora.generate`."""
-        return _public("generate")(self.path, prompt, **options)
+        from fsdpqlora.commands.generate import generate
+
+        return generate(self.path, prompt, **options)
 
     @takes([*REPLY_OPTIONS, "batch_size", *EVALUATE_OPTIONS], from_run=True)
     def evaluate(self, dataset: Any, **options: Any) -> dict[str, Any]:
         """As `fsdpqlora.evaluate`."""
-        return _public("evaluate")(self.path, dataset, **options)
+        from fsdpqlora.commands.evaluate import evaluate
+
+        return evaluate(self.path, dataset, **options)
 
     def merge(self, target: str | Path, **options: Any) -> Path:
         """As `fsdpqlora.merge`."""
-        return _public("merge")(self.path, target, **options)
+        from fsdpqlora.commands.supervised import merge
+
+        return merge(self.path, target, **options)
 
     def chat(self, **options: Any) -> list[dict[str, str]]:
         """As `fsdpqlora.chat`."""
-        return _public("chat")(self.path, **options)
+        from fsdpqlora.commands.chat import chat
 
-    def export(self, to: str, target: str | Path | None = None, **options: Any) -> Any:
+        return chat(self.path, **options)
+
+    def export(self, to: Any, target: str | Path | None = None, **options: Any) -> Any:
         """As `fsdpqlora.export`."""
-        return _public("export")(self.path, to, target, **options)
+        from fsdpqlora.commands.export import export
+
+        return export(self.path, to, target, **options)
 
     def push_to_hub(self, name: str, private: bool = True, step: int | str | None = None) -> str:
         """Upload the adapter, tokenizer and model card, and return the address."""
         from fsdpqlora.exporting.sharing import push_step, push_to_hub
 
-        return (
-            push_to_hub(self._folder, name, private) if step is None else push_step(self._folder, step, name, private)
-        )
+        if step is None:
+            return push_to_hub(self._folder, name, private)
+        return push_step(self._folder, step, name, private)
 
     def __repr__(self) -> str:
         return f"Run({self.path.name!r}, {self.state}, {len(self.metrics)} steps)"
-
-# %% ../../nbs/commands/07_run.ipynb #84bfdb5e
-def _public(name: str) -> Any:
-    return getattr(import_module("fsdpqlora"), name)  # Which imports torch, so only when it is needed

@@ -48,23 +48,22 @@ def sample_request(job: Job, typed: list[Any], sampling: Sampling) -> Request:
 def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[str]:
     """The replies to a request. Every rank must call this."""
     prompts, stops, hidden, sampling = request
-    if sampling.temperature and sampling.seed is None:  # Or the ranks would draw different tokens
+    if sampling.temperature and sampling.seed is None:  # Without a seed, the ranks would draw different tokens
         sampling = replace(sampling, seed=from_rank_0(random.getrandbits(63)))
-    model, attention = trainer.model, attention_name(trainer.model)
+    model = trainer.model
+    attention = attention_name(model)
     tokenizer = load_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder, job.base.checkpoint.folder)
     engine = Engine(model, tokenizer, stops, trainer.settings, is_sharded=rank_count() > 1, hidden=hidden)
-    # As many as have the tokens of a micro-batch, which the plan has room for
-    size = max(1, trainer.settings.tokens_per_pass // (max(len(one.ids) for one in prompts) + sampling.max_new_tokens))
+    # A batch has at most the tokens of a micro-batch, since the plan has made room for that many
+    longest = max(len(prompt.ids) for prompt in prompts) + sampling.max_new_tokens
+    size = max(1, trainer.settings.tokens_per_pass // longest)
     heartbeat(phase="evaluate")
     set_dropout(model, False)
     if is_packed(model):
         set_attention(model, "eager" if caps_attention(model) else "sdpa")
     try:
-        return [
-            reply.text
-            for at in range(0, len(prompts), size)
-            for reply in engine.replies(prompts[at : at + size], sampling)
-        ]
+        batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+        return [reply.text for batch in batches for reply in engine.replies(batch, sampling)]
     finally:
         set_attention(model, attention)
 

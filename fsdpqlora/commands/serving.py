@@ -60,15 +60,18 @@ def _serve(tuned: Tuned, settings: Settings, room: list[int], caller: int, addre
         own.connect(address)
         connection = Connection(own.detach())
         for request in _requests(connection, caller):
-            stops, hidden, sampling = request["stops"], request["hidden"], Sampling(**request["sampling"])
+            stops = request["stops"]
+            hidden = request["hidden"]
+            sampling = Sampling(**request["sampling"])
             for batch in request["batches"]:
-                prompts, replies = [Prompt(**prompt) for prompt in batch], {}
+                prompts = [Prompt(**prompt) for prompt in batch]
+                replies = {}
                 for name in request["sides"]:
                     engine = Engine(side(name == "tuned"), tokenizer, stops, settings, tuned.base.vision, hidden=hidden)
                     on_text = partial(_send_text, connection, name) if request["stream"] else None
                     with torch.inference_mode():
                         replies[name] = engine.replies(prompts, sampling, on_text)
-                    del engine  # Before the other side may be loaded
+                    del engine  # The other side may be a second model, which needs this memory
                 _send(connection, replies=replies)
 
 # %% ../../nbs/commands/10_serving.ipynb #48baacb8
@@ -95,20 +98,25 @@ class Server:
         self._accept()
         for number, rank in enumerate(self.ranks):
             share = [list(map(asdict, batch)) for batch in batches[number :: len(self.ranks)]]
-            with suppress(ConnectionError):  # Waiting for its reply will tell why
+            with suppress(ConnectionError):  # If the rank has gone, waiting for its reply will say why
                 _send(rank, **request, batches=share, stream=bool(on_text))
         for number in range(len(batches)):
-            while "text" in (message := self._receive(self.ranks[number % len(self.ranks)])) and on_text:
+            rank = self.ranks[number % len(self.ranks)]
+            message = self._receive(rank)
+            while on_text and "text" in message:
                 on_text(message["side"], message["text"])
-            for own in zip(*message["replies"].values(), strict=True):
-                yield {side: Reply(*reply) for side, reply in zip(message["replies"], own, strict=True)}
+                message = self._receive(rank)
+            by_side = message["replies"]
+            for replies in zip(*by_side.values(), strict=True):
+                yield {side: Reply(*reply) for side, reply in zip(by_side, replies, strict=True)}
 
     def _accept(self) -> None:
         while len(self.ranks) < self.layout.settings.world_size:
             self._wait_for(self.listener)
             with self.listener.accept()[0] as peer:
-                peer.setblocking(True)  # Whatever the caller has made the default
-                self.ranks += [Connection(peer.detach())] if _is_ours(peer) else []
+                peer.setblocking(True)  # The user's program may have set a default timeout
+                if _is_ours(peer):
+                    self.ranks.append(Connection(peer.detach()))
         self.listener.close()
 
     def _receive(self, rank: Connection) -> dict[str, Any]:
@@ -130,7 +138,7 @@ _servers: list[Server] = []  # The latest, if any
 
 def server_for(tuned: Tuned, config: Config, rows: int, least: int, tokens: int) -> Server:
     """A server for `rows` prompts that grow to `tokens`, in batches of at least `least`."""
-    weights = tuned.weights and (tuned.weights, tuned.weights.stat().st_mtime_ns)
+    weights = (tuned.weights, tuned.weights.stat().st_mtime_ns) if tuned.weights else None
     options = {name: getattr(config, name) for name in GENERATE_OPTIONS if name not in ("model_name", *CHAT_OPTIONS)}
     key = build_ahead(tuned.base, config), weights, tuned.base.spec, tuned.tokenizer_folder, options
     for server in _servers:

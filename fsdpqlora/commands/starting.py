@@ -24,7 +24,7 @@ from .worker import training_task
 from ..config import Config
 from ..config.files import as_data, is_mix, options_text
 from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
-from ..data.corpus import KEPT_IMAGES, MASK_RULES
+from ..data.corpus import KEPT_IMAGES, MASK_RULES, Corpus
 from ..data.images import image_root
 from ..data.preferences import asks_of
 from ..data.saving import write_tokenizer
@@ -69,7 +69,7 @@ def _has_work(folder: RunFolder) -> bool:
 def check_folder(folder: RunFolder, overwrite: bool) -> None:
     """Refuse a folder where a new run would destroy something."""
     if folder.is_live():
-        folder.lock()
+        folder.lock()  # This raises the refusal that says who has the folder
     if not folder.record.exists():
         foreign = result_files(folder) + [folder.path / name for name in _RUN_FILES if (folder.path / name).exists()]
     else:
@@ -83,18 +83,21 @@ def check_folder(folder: RunFolder, overwrite: bool) -> None:
                 f"or continue or extend it with {folder.command('resume')}."
             )
         foreign = sorted(set(result_files(folder)) - {*own_results(folder), folder.path / "README.md"})
-    if foreign:
+    if not foreign:
+        return
+    if not folder.record.exists():
         why = "is not from a run of ours, or run.json is gone"
-        if folder.record.exists():
-            why = "is not as our run wrote it" + ", or written.json is damaged" * (not written_list(folder))
-        raise Refused(f"{foreign[0]} {why}. Move it away, or choose another --output_dir.")
+    elif written_list(folder):
+        why = "is not as our run wrote it"
+    else:
+        why = "is not as our run wrote it, or written.json is damaged"
+    raise Refused(f"{foreign[0]} {why}. Move it away, or choose another --output_dir.")
 
 # %% ../../nbs/commands/05_starting.ipynb #28d6e29c
 def _recorded_options(job: Job) -> dict[str, Any]:
     options: dict[str, Any] = vars(job.config) | {"model_name": job.base.checkpoint.name} | dict.fromkeys(PYTHON_ONLY)
-    options["image_folder"] = (
-        job.base.vision and not is_mix(job.config.dataset) and str(image_root(job.config)) or job.config.image_folder
-    )
+    if job.base.vision and not is_mix(job.config.dataset):
+        options["image_folder"] = str(image_root(job.config))
     return options | {name: with_absolute_paths(as_data(options[name])) for name in ("dataset", "eval_dataset")}
 
 
@@ -125,13 +128,21 @@ def checked_plan(plan: Plan) -> Plan:
     if config.log_to in ("wandb", "tensorboard"):
         require(config.log_to, f"--log_to {config.log_to}")
     if config.sample_prompts:
-        sample_prompts(plan.job, list(config.sample_prompts), config.sample_tokens)  # Which refuses one that is bad
+        sample_prompts(plan.job, list(config.sample_prompts), config.sample_tokens)  # This refuses a bad prompt early
     show_table(plan.report())
     if not plan.fits and not plan.job.config.force:
         raise Refused(f"{plan.refusal()}\nTo run it all the same, pass --force true.")
     return plan
 
 # %% ../../nbs/commands/05_starting.ipynb #5fa9595e
+def _keep_images(corpus: Corpus, target: Path) -> None:
+    """Copy the images that came inside the data, since they have no file of the user's."""
+    for name in chain.from_iterable(map(corpus.images, range(len(corpus)))):
+        if Path(name).parent == home() / "images":
+            target.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            shutil.copy(name, target)
+
+
 def keep_rows(job: Job, folder: RunFolder) -> None:
     """Give the run its own copy of the tokenized rows."""
     folder.checkpoints.mkdir(exist_ok=True)
@@ -143,17 +154,16 @@ def keep_rows(job: Job, folder: RunFolder) -> None:
                 aside.mkdir(mode=PRIVATE_FOLDER)
                 for file in rows.path.iterdir():
                     shutil.copy2(file, aside)
-    for corpus in filter(None, (job.corpus, job.held_out) if job.base.vision else ()):
-        for name in chain.from_iterable(map(corpus.images, range(len(corpus)))):
-            if Path(name).parent == home() / "images":  # It came inside the data, so it exists nowhere else
-                (folder.checkpoints / KEPT_IMAGES).mkdir(PRIVATE_FOLDER, exist_ok=True)
-                shutil.copy(name, folder.checkpoints / KEPT_IMAGES)
+    if job.base.vision:
+        for corpus in filter(None, (job.corpus, job.held_out)):
+            _keep_images(corpus, folder.checkpoints / KEPT_IMAGES)
 
 # %% ../../nbs/commands/05_starting.ipynb #09e0731d
 def keep_tokenizer(job: Job, folder: RunFolder) -> None:
     """If the tokenizer is not simply the model's, give the run a copy: a template's file or an adapter may go."""
     if _has_own_tokenizer(job):
-        remove(kept := folder.checkpoints / "tokenizer")
+        kept = folder.checkpoints / "tokenizer"
+        remove(kept)
         write_tokenizer(job.tokenizer(), job.base.checkpoint.folder, kept)
         note_written(folder, *kept.iterdir())
 
@@ -172,10 +182,10 @@ def _keep_initial(job: Job, folder: RunFolder) -> None:
 
 # %% ../../nbs/commands/05_starting.ipynb #75d172ed
 def _write_repeat(plan: Plan, folder: RunFolder) -> None:
-    options, asked = _recorded_options(plan.job), plan.job.config
+    options = _recorded_options(plan.job)
     options |= {name: getattr(Config, name) for name in (*PER_START, "output_dir", "overwrite")}
     options |= {"world_size": plan.settings.world_size, "precision": plan.settings.precision}
-    options |= {name: getattr(asked, name) for name in PYTHON_ONLY}
+    options |= {name: getattr(plan.job.config, name) for name in PYTHON_ONLY}
     for name in ("init_adapter", "llama_pro_path", "chat_template"):
         if options[name] and os.path.exists(os.path.expanduser(options[name])):
             options[name] = str(user_path(options[name]))
@@ -183,34 +193,41 @@ def _write_repeat(plan: Plan, folder: RunFolder) -> None:
         (aside / "repeat.yaml").write_text(options_text(Config(**options).pinned()), encoding="utf-8")
 
 # %% ../../nbs/commands/05_starting.ipynb #7537ec55
+def _with_portable_functions(config: Config, asked: Config, folder: RunFolder) -> Config:
+    """`config`, with the loss and callbacks of `asked` in a form that reaches the ranks. The record names them."""
+    loss = Portable(asked.loss) if asked.loss else None
+    callbacks = list(map(Portable, asked.callbacks or ()))
+    described = None
+    if loss:
+        described = {"name": name_of(loss), "asks": sorted(asks_of(loss)), "code": code_digest(asked.loss)}
+    folder.update(loss=described, callbacks=list(map(name_of, callbacks)))
+    return replace(config, loss=loss, callbacks=callbacks)
+
+
 def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     """Give the locked folder, which holds the job's data, to a new supervisor."""
-    config, settings, base = Config(**_recorded_options(plan.job)), plan.settings, plan.job.base
-    asked = plan.job.config
-    loss, callbacks = asked.loss and Portable(asked.loss), list(map(Portable, asked.callbacks or ()))
-    described = loss and {"name": name_of(loss), "asks": sorted(asks_of(loss)), "code": code_digest(asked.loss)}
-    folder.update(loss=described, callbacks=list(map(name_of, callbacks)))
-    job = with_own_data(
-        replace(config, loss=loss, callbacks=callbacks),
-        base,
-        plan.job.schedule(settings.world_size).rows_per_step,
-        folder,
-    )
+    config = Config(**_recorded_options(plan.job))
+    settings = plan.settings
+    base = plan.job.base
+    rows_per_step = plan.job.schedule(settings.world_size).rows_per_step
+    job = with_own_data(_with_portable_functions(config, plan.job.config, folder), base, rows_per_step, folder)
     launch_spec = node_launch_spec(config, settings.device, settings.world_size)
-    is_store = "store.json" in base.checkpoint.sizes  # Its name is then that of the model that it was made of
-    folder.update(self_check=asdict(plan.resources.check), result_is_best=config.keeps_best)
-    folder.update(store_folder=str(base.checkpoint.folder.absolute()) if is_store else None)
-    lean = leaner(plan.work, config, plan.resources, settings)
-    folder.update(retry_settings=lean and asdict(lean))
-    attempts = filter(None, [settings, lean])
-    tasks = (
-        [partial(lead, job, plan.work, settings)]
-        if launch_spec.nodes > 1
-        else [partial(training_task, job, each) for each in attempts]
+    retry_settings = leaner(plan.work, config, plan.resources, settings)
+
+    # A store that was given as the model goes by the name of the model that it was made of, so its path is kept
+    is_store = "store.json" in base.checkpoint.sizes
+    folder.update(
+        self_check=asdict(plan.resources.check),
+        result_is_best=config.keeps_best,
+        store_folder=str(base.checkpoint.folder.absolute()) if is_store else None,
+        retry_settings=asdict(retry_settings) if retry_settings else None,
     )
-    start_supervisor(
-        folder, lock, tasks, launch_spec, config=vars(config), plan=plan.to_dict(), versions=library_versions()
-    )
+    if launch_spec.nodes > 1:
+        tasks = [partial(lead, job, plan.work, settings)]
+    else:
+        tasks = [partial(training_task, job, attempt) for attempt in (settings, retry_settings) if attempt]
+    record = {"config": vars(config), "plan": plan.to_dict(), "versions": library_versions()}
+    start_supervisor(folder, lock, tasks, launch_spec, **record)
 
 # %% ../../nbs/commands/05_starting.ipynb #bf9f3523
 @contextmanager
@@ -218,8 +235,10 @@ def _replacing(folder: RunFolder, record: dict[str, Any]) -> Iterator[None]:
     """Make the locked folder a new run's, and undo that if the block fails."""
     put_back(folder)  # An earlier `--overwrite` was killed before its first step
     try:
-        if folder.record.exists():
-            set_aside(folder) if _has_work(folder) else clear(folder)
+        if folder.record.exists() and _has_work(folder):
+            set_aside(folder)
+        elif folder.record.exists():
+            clear(folder)
         write_record(folder.record, {"format": RUN_FORMAT} | record)
         yield
     except BaseException:
@@ -235,6 +254,35 @@ def _replacing(folder: RunFolder, record: dict[str, Any]) -> Iterator[None]:
         raise
 
 # %% ../../nbs/commands/05_starting.ipynb #4569b383
+def _check_sources_outside(job: Job, folder: RunFolder) -> None:
+    """Refuse a run that would overwrite the weights that it starts from."""
+    sources = {"init_adapter": job.initial_weights, "model_name": job.base.checkpoint.folder / "config.json"}
+    if job.config.llama_pro_path:
+        sources["llama_pro_path"] = Path(job.config.llama_pro_path, "weights").expanduser()
+    for option, source in sources.items():
+        if source is None:
+            continue
+        is_result = source.parent.resolve() == folder.path.resolve()
+        if is_result or source.resolve().is_relative_to(folder.checkpoints.resolve()):
+            raise Refused(f"--{option} is in --output_dir, and would be overwritten. Choose another --output_dir.")
+
+
+def _first_record(plan: Plan) -> dict[str, Any]:
+    job = plan.job
+    spec = asdict(job.base.spec)
+    return {
+        "model": {"revision": job.base.checkpoint.revision, "store": job.base.store_path().name},
+        "adapter": spec.pop("adapter"),
+        "recipe": spec,
+        "data": data_record(job),
+        "rows_per_step": job.schedule(plan.settings.world_size).rows_per_step,
+        "state": "running",
+        "config": _recorded_options(job),
+        "plan": plan.to_dict(),
+        "lists_files": True,
+    }
+
+# %% ../../nbs/commands/05_starting.ipynb #72d716ee
 def start_run(config: Config) -> RunFolder:
     """Plan a new run and start it in the background."""
     folder = RunFolder(config.output_dir)
@@ -242,25 +290,10 @@ def start_run(config: Config) -> RunFolder:
     check_folder(folder, config.overwrite)
     resources = find_resources(config)
     job = prepare(config, ranks=resources.ranks(config))
-    sources = {"init_adapter": job.initial_weights, "model_name": job.base.checkpoint.folder / "config.json"}
-    sources["llama_pro_path"] = Path(config.llama_pro_path, "weights").expanduser() if config.llama_pro_path else None
-    for option, source in sources.items():
-        if source and (
-            source.parent.resolve() == folder.path.resolve()
-            or source.resolve().is_relative_to(folder.checkpoints.resolve())
-        ):
-            raise Refused(f"--{option} is in --output_dir, and would be overwritten. Choose another --output_dir.")
-    plan, checkpoint = checked_plan(plan_after_check(job, resources)), job.base.checkpoint
-    store, spec = job.base.store_path(), asdict(job.base.spec)
-    record = {
-        "model": {"revision": checkpoint.revision, "store": store.name},
-        "adapter": spec.pop("adapter"),
-        "recipe": spec,
-        "data": data_record(job),
-        "rows_per_step": job.schedule(plan.settings.world_size).rows_per_step,
-    }
-    check_folder(folder, config.overwrite)
-    record |= {"state": "running", "config": _recorded_options(job), "plan": plan.to_dict(), "lists_files": True}
+    _check_sources_outside(job, folder)
+    plan = checked_plan(plan_after_check(job, resources))
+    record = _first_record(plan)
+    check_folder(folder, config.overwrite)  # Planning takes time, in which the folder may have changed
     with folder.lock() as lock, _replacing(folder, record):
         keep_rows(job, folder)
         keep_tokenizer(job, folder)

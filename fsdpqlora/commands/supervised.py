@@ -40,16 +40,20 @@ from ..weights.store import damaged_files, is_whole
 def command_config(name: Any, options: dict[str, Any], allowed: list[str]) -> Config:
     """The options of a command. One that it would ignore is refused."""
     config = make_config(str(name), **options)
-    for option in options.keys() - set(allowed):
-        raise Refused(f"--{option} has no effect here. This command takes: {', '.join(allowed)}.")
+    ignored = [name for name in options if name not in allowed]
+    if ignored:
+        raise Refused(f"--{ignored[0]} has no effect here. This command takes: {', '.join(allowed)}.")
     return config
 
 
 def open_source(source: str | Path, options: dict[str, Any]) -> Tuned:
     """`open_tuned`, with a word to the user if it is a run that has not finished."""
-    tuned, folder = open_tuned(source, options), RunFolder(source)
-    if folder.record.exists() and options.get("step") is None and (state := folder.read()["state"]) != "finished":
-        say(f"This run has not finished (its state is {state}), so this uses what it has saved.")
+    tuned = open_tuned(source, options)
+    folder = RunFolder(source)
+    if folder.record.exists() and options.get("step") is None:
+        state = folder.read()["state"]
+        if state != "finished":
+            say(f"This run has not finished (its state is {state}), so this uses what it has saved.")
     return tuned
 
 
@@ -67,8 +71,9 @@ def _streaming_launch_spec(
     work = workload_of(base, training=False, streaming=True)
     settings = Settings(resources.device, ranks)
     if not builds:  # The originals are fetched even if there is a store
-        fetched = workload_of(base, elsewhere=True).download_bytes
-        work = replace(work, store_bytes_to_build=0, download_bytes=fetched * bool(base.checkpoint.revision))
+        is_on_hub = bool(base.checkpoint.revision)
+        fetched = workload_of(base, elsewhere=True).download_bytes if is_on_hub else 0
+        work = replace(work, store_bytes_to_build=0, download_bytes=fetched)
     return launch_spec_that_fits(work, settings, config, resources)
 
 # %% ../../nbs/commands/09_supervised.ipynb #a7399ffe
@@ -81,7 +86,8 @@ def build_ahead(base: Base, config: Config) -> Path:
     if not base.has_store():
         release()
         resources = find_resources(config)
-        ranks = len(resources.gpus) or (config.world_size if config.world_size > 0 else min(8, resources.cores))
+        cpu_ranks = config.world_size if config.world_size > 0 else min(8, resources.cores)
+        ranks = len(resources.gpus) or cpu_ranks
         launch_spec = _streaming_launch_spec(base, config, resources, ranks)
         if not is_whole(base.store_path()):  # A copy of this model may have built it
             run_supervised(partial(_quantize_task, base, launch_spec.device), launch_spec)
@@ -92,8 +98,10 @@ def build_ahead(base: Base, config: Config) -> Path:
 @disk_errors_explained()
 def quantize(model_name: str | Path, **options: Any) -> Path:
     """Build a model's store ahead of training, and return its folder. It needs no GPU."""
-    if same_store := {"bnb_llama_pro": "qlora", "hqq_llama_pro": "hqq_lora"}.get(options.get("train_type", "")):
-        options["train_type"] = same_store  # New blocks are no part of a store
+    # LLaMA-Pro's new blocks are no part of a store, so it shares that of another training type
+    same_store = {"bnb_llama_pro": "qlora", "hqq_llama_pro": "hqq_lora"}
+    if options.get("train_type") in same_store:
+        options["train_type"] = same_store[options["train_type"]]
     config = command_config(model_name, options, QUANTIZE_OPTIONS)
     return build_ahead(open_base(config, trains=False), config)
 
@@ -120,23 +128,23 @@ def merge_into(tuned: Tuned, folder: Path, into: str, dtype: str, config: Config
         raise Refused(
             "The model's 16-bit weights are not here. Pass --model_name for the original, or --into dequantized."
         )
-    name, size = tuned.base.dtype if dtype == "auto" else dtype, tuned.base.size
-    need, free = (
-        size.weights * (4 if name == "float32" else 2),
-        min(disk_of(folder)[1], (config.disk_gib or math.inf) * GIB),
-    )
+    if dtype == "auto":
+        dtype = tuned.base.dtype
+    need = tuned.base.size.weights * (4 if dtype == "float32" else 2)
+    free = min(disk_of(folder)[1], (config.disk_gib or math.inf) * GIB)
     if need > free and not config.force:
         raise Refused(f"The merged model needs {gib(need)}, but its disk has {gib(free)} free. Choose a larger disk.")
     launch_spec = _streaming_launch_spec(tuned.base, config, find_resources(config), 1, builds=into == "dequantized")
     with claimed(folder):
-        run_supervised(partial(_merge_task, tuned, folder, into, name), launch_spec)
+        run_supervised(partial(_merge_task, tuned, folder, into, dtype), launch_spec)
     return folder
 
 
 def _merge_task(tuned: Tuned, target: Path, into: str, dtype: str, folder: RunFolder) -> None:
-    if into == "dequantized":  # The result outlives the store, so it is worth reading every seal
-        for file in damaged_files(tuned.base.store().path, reread=True):
-            raise Refused(f"{file} has decayed on its disk. Merge again, which mends the store.")
+    if into == "dequantized":  # The result outlives the store, so it is worth verifying every checksum
+        corrupt = list(damaged_files(tuned.base.store().path, reread=True))
+        if corrupt:
+            raise Refused(f"{corrupt[0]} failed its checksum. Merge again, which rebuilds the store.")
     write_merged(tuned, target, into, dtype)
 
 # %% ../../nbs/commands/09_supervised.ipynb #cd565dc8
@@ -149,7 +157,8 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 def merge(
     source: str | Path, target: str | Path, into: Into = "dequantized", dtype: Dtype = "auto", **options: Any
 ) -> Path:
-    """Write a run or an adapter, merged into its base, as a transformers folder. `auto` keeps the base's type."""
-    into, dtype = parse_value("into", into, Into), parse_value("dtype", dtype, Dtype)
+    """Write a run or an adapter, merged into its base, as a transformers folder. `auto` keeps the base's dtype."""
+    into = parse_value("into", into, Into)
+    dtype = parse_value("dtype", dtype, Dtype)
     tuned, config = open_result(source, options)
     return merge_into(tuned, new_folder(target, inputs_of(source, tuned)), into, dtype, config)

@@ -9,28 +9,21 @@ __all__ = ['plan', 'preview', 'train', 'resume']
 from pathlib import Path
 from typing import Any
 
+from .attending import resume_and_attend, start_and_attend
 from .background import release
-from .nodes import given_options, is_spare_task, start_follower, with_launcher
-from .resuming import resume_run
 from .run import Run
-from .starting import start_run
 from ..config import Config, make_config
 from fsdpqlora.config.options import (
     ALL_OPTIONS,
-    AT_VALIDATION,
     RESUMABLE,
 )
 from ..config.signatures import takes
-from ..config.values import parse_value
 from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
-from ..display import in_notebook, say
 from ..errors import disk_errors_explained
-from ..folder import RunFolder
 from ..planning.job import prepare
 from ..planning.plan import Plan, make_plan
 from ..planning.resources import find_resources, with_known_check
-from ..ui.views import block_on, follow_in_background
 
 # %% ../../nbs/commands/08_train.ipynb #ea453924
 @takes(ALL_OPTIONS)
@@ -50,49 +43,19 @@ def preview(model_name: str | Config = "", dataset: Any = None, rows: int = 3, *
     """The audit of the data, and its first `rows` as the model will see them."""
     config = make_config(model_name, dataset, **options)
     job = prepare(config, for_real=False)
-    if not has_tokenizer(
-        job.tokenizer_folder or job.base.checkpoint.folder
-    ):  # Dummy rows need none, and then have no text
+    if not has_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder):  # Dummy rows need none
         return preview_of(job.corpus, None, 0)
     return preview_of(job.corpus, job.tokenizer(), rows)
 
 # %% ../../nbs/commands/08_train.ipynb #68bba60d
-def _make_way() -> None:
-    if is_spare_task():
-        say("The first task on this machine starts all of its ranks, so this one has nothing to do.")
-        raise SystemExit(0)
-    release()
-
-
-def _attend(folder: RunFolder, detach: bool) -> Run:
-    if not detach:
-        block_on(folder, with_outcome=True)
-    elif in_notebook():
-        follow_in_background(folder)
-    else:
-        say(f"Running in the background. {folder.command('watch')} follows it, and {folder.command('stop')} ends it.")
-    return Run(folder.path)
-
-
 @takes(ALL_OPTIONS)
 @disk_errors_explained()
 def train(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""
-    config = Config(**with_launcher(vars(make_config(model_name, dataset, **options))))
-    _make_way()
-    return _attend(
-        start_follower(config, given_options(config)) if config.node_rank else start_run(config), config.detach
-    )
+    return Run(start_and_attend(make_config(model_name, dataset, **options)).path)
 
 
 @takes(RESUMABLE, from_run=True)
-@disk_errors_explained()
 def resume(run: str | Path, **options: Any) -> Run:
     """Continue a run from its newest whole checkpoint, at any world size, or extend a finished one."""
-    options = with_launcher(options)
-    _make_way()
-    if parse_value("node_rank", options.get("node_rank"), int | None):  # Only node 0 need have the run's folder
-        given = {name: value for name, value in options.items() if name in RESUMABLE and name not in AT_VALIDATION}
-        own = make_config("node 0's", output_dir=run, **given)
-        return _attend(start_follower(own, list(given), resuming=True), own.detach)
-    return _attend(RunFolder(run), resume_run(RunFolder(run), options).detach)
+    return Run(resume_and_attend(run, options).path)

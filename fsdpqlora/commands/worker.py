@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -85,13 +86,15 @@ def _earlier_adapter(folder: RunFolder) -> AdapterConfig | None:
 
 def _token_rows(job: Job, store: Store, folder: RunFolder) -> Any:
     """PEFT's `trainable_token_indices` for this run."""
-    spec, tables = job.base.spec, job.base.tables
+    spec = job.base.spec
+    tables = job.base.tables
     known = from_rank_0(_earlier_adapter(folder) if this_rank() == 0 else None)
     inherited = (known or spec.adapter or {}).get("trainable_token_indices")
     special = {int(token): text for token, text in job.corpus.audit["special_tokens"].items()}
     if known or inherited or not special or any(spec.trains(f"{name}.weight") for name in tables):
         return inherited
-    if not (found := _tokens_to_train(job, store, list(special))):
+    found = _tokens_to_train(job, store, list(special))
+    if not found:
         return None
     names = ", ".join(special[token] for token in found)
     if not spec.adapter:
@@ -108,22 +111,19 @@ def _restore(state: TrainingState, folder: RunFolder, saves: Path, shared: bool)
     if path:
         load_checkpoint(state, saves / path.name, shared)
     if this_rank() == 0 and (path or complaints or folder.metrics.exists()):
-        for file in [folder.metrics] + [folder.samples] * folder.samples.exists():
+        files = [folder.metrics, folder.samples] if folder.samples.exists() else [folder.metrics]
+        for file in files:
             rewrite_records(file, (line for line in Tail(file).new_records() if line.get("step", 0) <= state.step))
         folder.notify(" ".join([*complaints, f"Continuing from step {state.step}."]))
 
 # %% ../../nbs/commands/03_worker.ipynb #46a98527
-STEPS_TO_TRIM = 16  # After a trim, a step faults its activations in again, which costs a CPU a tenth of its speed
-
-
 def _check_expansion(initial: dict[str, Tensor], base: Base, store: Store) -> None:
-    spec, tensors = base.spec, stored_tensors(base.skeleton, base.spec, store)
+    """Refuse LLaMA-Pro weights whose frozen tensors are not those of the base model."""
+    tensors = stored_tensors(base.skeleton, base.spec, store)
     for name in tensors.slots:
-        if (
-            not spec.trains(name)
-            and file_name(name) in initial
-            and not torch.equal(initial[file_name(name)].float(), tensors.initial(name).float())
-        ):
+        if base.spec.trains(name) or file_name(name) not in initial:
+            continue
+        if not torch.equal(initial[file_name(name)].float(), tensors.initial(name).float()):
             raise Refused(
                 f"{name} in --llama_pro_path is not the model's own. Give the --model_name that it was expanded from."
             )
@@ -149,20 +149,24 @@ def write_description(job: Job, adapter: AdapterConfig | None, tokenizer: Any, f
 # %% ../../nbs/commands/03_worker.ipynb #79c8d559
 def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
     """Verify the store's checksums in a background thread. The result must be called before any save."""
-    found: list[Path] = []
-    reader = threading.Thread(
-        target=lambda: found.extend(damaged_files(store, reread=True) if reads else ()), daemon=True
-    )
+    corrupt: list[Path] = []
+
+    def verify() -> None:
+        if reads:
+            corrupt.extend(damaged_files(store, reread=True))
+
+    reader = threading.Thread(target=verify, daemon=True)
     reader.start()
 
     def confirm() -> None:
         while reader.is_alive():
             reader.join(1)
             heartbeat()
-        for file in sum(from_all_ranks(found), []):
+        files = list(chain.from_iterable(from_all_ranks(corrupt)))
+        if files:
             raise RunFailed(
-                f"{file} has decayed on its disk, so nothing that was learnt from it is kept. `fsdpqlora resume` "
-                "mends the store and goes on.",
+                f"{files[0]} failed its checksum, so nothing that was learnt from it is kept. `fsdpqlora resume` "
+                "rebuilds the store and goes on.",
                 cause="store_damaged",
             )
 
@@ -170,12 +174,16 @@ def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
 
 # %% ../../nbs/commands/03_worker.ipynb #a076c7c5
 def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, TrainingState, AdapterConfig | None]:
-    config, store, spec = job.config, job.base.store(settings.device), job.base.spec
+    config = job.config
+    spec = job.base.spec
+    store = job.base.store(settings.device)
     heartbeat(phase="load")
     adapter = (spec.adapter or {}) | {"base_model_name_or_path": job.base.checkpoint.name}
-    if token_rows := _token_rows(job, store, folder):
+    token_rows = _token_rows(job, store, folder)
+    if token_rows:
         adapter["trainable_token_indices"] = token_rows
-    spec = replace(spec, adapter=spec.adapter and adapter)
+    if spec.adapter:
+        spec = replace(spec, adapter=adapter)
     initial = trained_tensors(job.initial_weights) if job.initial_weights else {}
     if initial and spec.order:
         _check_expansion(initial, job.base, store)
@@ -232,6 +240,9 @@ def _stops_reference(job: Job, folder: RunFolder) -> bool:
     return stop_requests > 0
 
 # %% ../../nbs/commands/03_worker.ipynb #5704f46b
+STEPS_TO_TRIM = 16  # After a trim, a step faults its activations in again, which costs a CPU a tenth of its speed
+
+
 def user_callbacks(job: Job, trainer: Trainer) -> UserCallbacks:
     """The user's callbacks, whose events generate with the trainer's model."""
     answer = partial(answer_while_training, job, trainer)
@@ -312,7 +323,7 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         _go_back_to(best.step, state, saves, shared, folder)
     _write_result(job, settings, state, adapter, folder)
     hooks.raise_failure()
-    outcome = best.step and _outcome(best, state.step, last)
+    outcome = _outcome(best, state.step, last) if best.step else ""
     if outcome:
         _notify(folder, outcome)
     return "finished" if last >= schedule.steps or best.is_exhausted else "stopped"

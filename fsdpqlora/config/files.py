@@ -20,7 +20,8 @@ from ..folder import written_aside
 from ..targets import checked_target
 
 # %% ../../nbs/config/04_files.ipynb #a1055e98
-FILE_LIMIT, _DEPTH_LIMIT = 100_000, 20
+FILE_LIMIT = 100_000
+_DEPTH_LIMIT = 20
 
 
 def _at(path: Path, mark: Any, problem: Any) -> Refused:
@@ -45,7 +46,8 @@ def _root(path: Path) -> Any:
     if path.stat().st_size > FILE_LIMIT:
         raise Refused(f"{path.name} has more than {FILE_LIMIT:,} bytes, the limit for a config file. Is it data?")
     try:
-        _check_events(text := path.read_text(encoding="utf-8-sig"), path)
+        text = path.read_text(encoding="utf-8-sig")
+        _check_events(text, path)
         return yaml.compose(text, yaml.SafeLoader) or yaml.compose("{}")
     except UnicodeDecodeError:
         raise Refused(f"{path.name} is not UTF-8 text. Save it again as UTF-8.") from None
@@ -95,7 +97,8 @@ def _options(node: Any, kinds: dict[str, Any], path: Path, skipped: Collection[s
 # %% ../../nbs/config/04_files.ipynb #acaaa836
 def read_options(path: str | Path, kinds: dict[str, Any], skipped: Collection[str] = ()) -> dict[str, Any]:
     """The options in a file. `kinds` has each one's type, and those in `skipped` are not checked."""
-    return _options(_root(file := user_path(path)), kinds, file, skipped)
+    file = user_path(path)
+    return _options(_root(file), kinds, file, skipped)
 
 # %% ../../nbs/config/04_files.ipynb #eae8f4df
 MADE_IN_PYTHON = " made in Python"
@@ -118,7 +121,8 @@ def as_data(value: Any) -> Any:
     """An option's value in a form that JSON and YAML can hold."""
     if isinstance(value, dict) and "path" in value:
         value = [value]
-    if is_mix(value) or isinstance(value, list) and all(isinstance(item, str) or callable(item) for item in value):
+    is_simple_list = isinstance(value, list) and all(isinstance(item, str) or callable(item) for item in value)
+    if is_mix(value) or is_simple_list:
         return [{k: as_data(v) for k, v in one.items()} if isinstance(one, dict) else as_data(one) for one in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -139,7 +143,8 @@ def _signed(content: bytes) -> bytes:
 @disk_errors_explained()
 def write_options(name: str | Path, options: dict[str, Any]) -> None:
     """Write a config file."""
-    if (path := checked_target(name, "config")).exists() and path.stat().st_size:
+    path = checked_target(name, "config")
+    if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
             found = file.read(FILE_LIMIT)
         if found != _signed(found.rpartition(b"# Saved by")[0]):

@@ -8,7 +8,7 @@ __all__ = ['FAST_PATHS', 'Settings', 'Sampling']
 # %% ../../nbs/config/03_settings.ipynb #613d1a59
 from dataclasses import dataclass
 
-from .values import parse_fields
+from .values import option, parse_fields
 from ..errors import Refused
 
 # %% ../../nbs/config/03_settings.ipynb #6609ee85
@@ -53,7 +53,9 @@ class Settings:
     @property
     def shards(self) -> int:
         """How many ranks share one copy of the model."""
-        return 1 if self.strategy == "ddp" else self.local_ranks if "hybrid" in self.strategy else self.world_size
+        if self.strategy == "ddp":
+            return 1
+        return self.local_ranks if "hybrid" in self.strategy else self.world_size
 
     @property
     def frozen_shards(self) -> int:
@@ -80,27 +82,29 @@ class Settings:
 class Sampling:
     """How `generate` picks tokens."""
 
-    max_new_tokens: int = 256  # Longest reply
-    temperature: float = 0.0  # 0 always takes the likeliest token
-    top_p: float = 1.0  # Sample from the likeliest tokens that together have this probability
-    top_k: int = 0  # Sample from this many tokens; 0 is all
-    repetition_penalty: float = 1.0  # Above 1, tokens that have appeared are less likely
-    seed: int | None = None  # Makes sampling repeatable
-    stop: str | list[str] | None = None  # A reply ends before this text; repeat the flag for several
+    max_new_tokens: int = option(256, "Longest reply")
+    temperature: float = option(0.0, "0 always takes the likeliest token")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that together have this probability")
+    top_k: int = option(0, "Sample from this many tokens; 0 is all")
+    repetition_penalty: float = option(1.0, "Above 1, tokens that have appeared are less likely")
+    seed: int | None = option(None, "Makes sampling repeatable")
+    stop: str | list[str] | None = option(None, "A reply ends before this text; repeat the flag for several")
 
     def __post_init__(self) -> None:
         parse_fields(self)
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if not all(self.stop or ()):
             raise Refused("An empty --stop would end every reply at once. Leave it out.")
-        allowed = {"max_new_tokens": 0 < self.max_new_tokens <= 2**24, "temperature": self.temperature >= 0}
-        allowed |= {
+        is_allowed = {
+            "max_new_tokens": 0 < self.max_new_tokens <= 2**24,
+            "temperature": self.temperature >= 0,
             "top_p": 0 < self.top_p <= 1,
             "top_k": 0 <= self.top_k <= 2**24,
             "seed": -(2**63) <= (self.seed or 0) < 2**64,
             "repetition_penalty": self.repetition_penalty > 0,
         }
-        for name in (name for name, within in allowed.items() if not within):
-            raise Refused(f"--{name} cannot be {getattr(self, name)}. See `fsdpqlora generate --help`.")
+        for name, is_within in is_allowed.items():
+            if not is_within:
+                raise Refused(f"--{name} cannot be {getattr(self, name)}. See `fsdpqlora generate --help`.")
         if not self.temperature and (self.top_k or self.top_p < 1):
             raise Refused("--top_k and --top_p shape sampling. Turn that on with a --temperature above 0.")

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from . import Config
-from .options import in_groups
+from .options import SAMPLING_OPTIONS, in_groups
 from .settings import Sampling
 from .values import describe_options
 from ..spelling import in_python
@@ -32,23 +32,32 @@ def _helps(kind: type) -> dict[str, str]:
     return {name: in_python(text.replace("repeat the flag for", "a list for")) for name, text in found.items()}
 
 
+def _help_and_default(name: str, is_reply: bool, from_run: bool) -> tuple[str, Any]:
+    """For a function that generates replies, `seed` and `batch_size` have other meanings than in training."""
+    if is_reply and name in SAMPLING_OPTIONS:
+        return _helps(Sampling)[name], getattr(Sampling, name)
+    default = ... if from_run else getattr(Config, name, None)
+    if is_reply and name == "batch_size":
+        return REPLY_BATCH_HELP, default
+    return (_helps(Config) | OTHER_HELP)[name], default
+
+
 def takes(names: Iterable[str], from_run: bool = False) -> Callable[[Function], Function]:
     """A decorator for a function whose `**options` are `names`. Those `from_run` default to the run's own values."""
 
     def decorate(function: Function) -> Function:
-        *own, rest = (signature := inspect.signature(function)).parameters.values()
-        groups = in_groups([name for name in dict.fromkeys(names) if name not in signature.parameters])
-        added = [name for group in groups.values() for name in group]
-        sampling = Sampling.__dataclass_fields__ if "temperature" in added else {}
-        helps = _helps(Config) | OTHER_HELP | (_helps(Sampling) | {"batch_size": REPLY_BATCH_HELP} if sampling else {})
-        for name in added:
-            default = getattr(Sampling, name) if name in sampling else ... if from_run else getattr(Config, name, None)
-            own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
-        function.__signature__ = signature.replace(parameters=[*own, rest])  # type: ignore[attr-defined]
-        function.__doc__ = inspect.cleandoc(function.__doc__ or "") + "".join(
-            f"\n\n{title.capitalize()}:" + "".join(f"\n    {name}: {helps[name]}" for name in group)
-            for title, group in groups.items()
-        )
+        signature = inspect.signature(function)
+        *parameters, other_keywords = signature.parameters.values()
+        added = [name for name in dict.fromkeys(names) if name not in signature.parameters]
+        doc = inspect.cleandoc(function.__doc__ or "")
+        for heading, group in in_groups(added).items():
+            doc += f"\n\n{heading.capitalize()}:"
+            for name in group:
+                text, default = _help_and_default(name, "temperature" in added, from_run)
+                doc += f"\n    {name}: {text}"
+                parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        function.__signature__ = signature.replace(parameters=[*parameters, other_keywords])  # type: ignore[attr-defined]
+        function.__doc__ = doc
         return function
 
     return decorate

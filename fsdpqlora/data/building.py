@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..config import LONGEST_CONTEXT, Config
+from ..config import Config
+from ..config.groups import LONGEST_CONTEXT
 from fsdpqlora.data.corpus import (
     CORPUS_FORMAT,
     FILES,

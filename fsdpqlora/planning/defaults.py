@@ -12,7 +12,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..config import LONGEST_CONTEXT, Config
+from ..config import Config
+from ..config.groups import LONGEST_CONTEXT
 from ..data.batching import make_schedule
 from ..data.corpus import Corpus
 from ..data.preferences import asks_of, wanted_kind

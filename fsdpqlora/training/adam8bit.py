@@ -34,7 +34,8 @@ def _blocks(values: Tensor) -> Tensor:
 
 def encode_moment(moment: str, values: Tensor) -> tuple[Tensor, Tensor]:
     """A moment's codes, and each block's magnitude."""
-    levels, blocks = _levels(moment, values.device), _blocks(values)
+    levels = _levels(moment, values.device)
+    blocks = _blocks(values)
     # The lowest level is just above -1, so a negative value that was decoded has shrunk by that much
     absmax = torch.maximum(blocks.amax(dim=1), blocks.amin(dim=1) / levels[0].clamp(max=-0.5))
     codes = torch.bucketize(blocks / absmax.clamp(min=1e-38)[:, None], (levels[:-1] + levels[1:]) / 2)
@@ -56,8 +57,11 @@ class AdamW8bit(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         group = self.param_groups[0]
-        for parameter in (p for p in group["params"] if p.grad is not None and local(p).numel()):
-            state, rows = self.state[parameter], local(parameter)
+        for parameter in group["params"]:
+            rows = local(parameter)
+            if parameter.grad is None or not rows.numel():
+                continue
+            state = self.state[parameter]
             state["step"] += 1
             codes, absmax = zip(state["exp_avg"], state["exp_avg_sq"], strict=True)
             levels = (_levels(moment, rows.device) for moment in ("exp_avg", "exp_avg_sq"))

@@ -110,7 +110,8 @@ def _numbers(line: dict[str, Any]) -> dict[str, float]:
 def _to_wandb(config: Config, folder: RunFolder) -> Iterator[Report]:
     import wandb
 
-    if not (identity := folder.logs / "wandb.id").exists():
+    identity = folder.logs / "wandb.id"
+    if not identity.exists():
         identity.write_text(uuid4().hex[:12])
     names = {"project": config.project_name, "name": config.name, "group": config.group, "entity": config.entity}
     try:
@@ -132,9 +133,9 @@ def _to_tensorboard(folder: RunFolder) -> Iterator[Report]:
         writers: list[Any] = []
 
         def report(line: dict[str, Any]) -> None:
-            writers[:] = writers or [
-                stack.enter_context(SummaryWriter(folder.path / "tensorboard", purge_step=line["step"]))
-            ]
+            if not writers:
+                writer = SummaryWriter(folder.path / "tensorboard", purge_step=line["step"])
+                writers.append(stack.enter_context(writer))
             for name, value in _numbers(line).items():
                 writers[0].add_scalar(name, value, line["step"])
 

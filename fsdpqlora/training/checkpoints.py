@@ -38,7 +38,8 @@ from ..weights.writer import digest, in_groups
 
 # %% ../../nbs/training/02_checkpoints.ipynb #9a917b46
 CHECKPOINT_FORMAT = 2
-KEPT, PART_BYTES = 2, 2**28
+KEPT = 2
+PART_BYTES = 2**28
 _COUNTERS = ("step", "updates", "loss_scale", "steps_at_scale")
 
 
@@ -104,20 +105,20 @@ def save_checkpoint(
     best: int | None = None,  # A step that stays besides
 ) -> None:
     """Every rank must call this."""
-    aside, final = folder / "unfinished", folder / f"step-{state.step:08}"
+    aside = folder / "unfinished"
+    final = folder / f"step-{state.step:08}"
     if this_rank() == 0:
         shutil.rmtree(aside, ignore_errors=True)
     from_all_ranks(None)
     for number, names in enumerate(in_groups({name: 4 * size for name, size in state.sizes().items()}, PART_BYTES)):
         _save_part(state.tensors(names), aside / f"part-{number}", shared)
-    mine = (
-        sorted(aside.glob("*/*"))[this_rank() :: rank_count()]
-        if shared
-        else aside.glob("*/*")
-        if this_rank() == 0
-        else []
-    )
-    shares = from_all_ranks({str(file.relative_to(aside)): digest(file) for file in mine})
+    # The ranks that can see the files share the work of their checksums
+    own_files = []
+    if shared:
+        own_files = sorted(aside.glob("*/*"))[this_rank() :: rank_count()]
+    elif this_rank() == 0:
+        own_files = sorted(aside.glob("*/*"))
+    shares = from_all_ranks({str(file.relative_to(aside)): digest(file) for file in own_files})
     if this_rank() == 0:
         counters = {name: getattr(state, name) for name in _COUNTERS}
         files = {name: value for share in shares for name, value in share.items()}
@@ -126,10 +127,11 @@ def save_checkpoint(
         for part in aside.glob("part-*"):
             flush_to_disk(part)
         aside.rename(final)
-        flush_to_disk(folder)  # Before any older one goes
+        flush_to_disk(folder)  # The new checkpoint must be on the disk before an older one goes
         earlier = [path for path in saved_steps(folder) if path <= final]
         staying = {*earlier[:kept], folder / f"step-{best or 0:08}"}
-        for old in set(saved_steps(folder)) - staying:  # A later one is damaged, or we would be past it
+        # Any checkpoint of a later step goes too. It must be damaged, or the run would have resumed from it
+        for old in set(saved_steps(folder)) - staying:
             _remove_unless_read(old)
 
 # %% ../../nbs/training/02_checkpoints.ipynb #e5153b4a
@@ -138,10 +140,8 @@ class _IndexUnpickler(pickle.Unpickler):
         described = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
         if described or module in ("torch", "torch.serialization", "pathlib", "pathlib._local"):
             found = getattr(import_module(module), name, None)
-            plain = name in ("Size", "_get_layout", "PosixPath", "_MEM_FORMAT_ENCODING") or isinstance(
-                found, torch.dtype
-            )
-            if plain or described and is_dataclass(found):
+            is_harmless = name in ("Size", "_get_layout", "PosixPath", "_MEM_FORMAT_ENCODING")
+            if is_harmless or isinstance(found, torch.dtype) or (described and is_dataclass(found)):
                 return found
         raise Refused(f"A checkpoint's index refers to {module}.{name}, and loading it could run code. Delete it.")
 
@@ -157,16 +157,18 @@ def _damaged_file(path: Path) -> Path | None:
         files = read_versioned(path / "state.json", CHECKPOINT_FORMAT, {"files": dict, "step": int})["files"]
     except Damaged:
         return path / "state.json"
-    return next(
-        (path / name for name in files if not (path / name).is_file() or digest(path / name) != files[name]), None
-    )
+    for name, expected in files.items():
+        if not (path / name).is_file() or digest(path / name) != expected:
+            return path / name
+    return None
 
 
 def newest_checkpoint(folder: Path) -> tuple[Path | None, list[str]]:
     """The newest whole checkpoint, and a sentence about each newer one that is damaged."""
     complaints: list[str] = []
     for path in saved_steps(folder):
-        if not (file := _damaged_file(path)):
+        file = _damaged_file(path)
+        if file is None:
             return path, complaints
         complaints.append(f"The checkpoint {path.name} is damaged ({file}), and is passed over.")
     return None, complaints
@@ -188,15 +190,17 @@ def _load_part(tensors: dict[str, Tensor], reader: _Reader, alone: bool) -> dict
 def _load_through_rank_0(state: TrainingState, path: Path) -> None:
     def read() -> Iterator[tuple[str, Tensor]]:
         for reader, shapes in _parts(path):
-            yield from _load_part(
-                {name: torch.empty(shape) for name, shape in shapes.items()}, reader, alone=True
-            ).items()
+            empty = {name: torch.empty(shape) for name, shape in shapes.items()}
+            yield from _load_part(empty, reader, alone=True).items()
 
     saved = read()
     for _ in state.sizes():
         name, value = next(saved) if this_rank() == 0 else (None, None)
-        (target,) = (tensors := state.tensors([from_rank_0(name)])).values()
-        torch.distributed.broadcast(value := torch.empty(target.shape) if value is None else value, 0)
+        tensors = state.tensors([from_rank_0(name)])
+        [target] = tensors.values()
+        if value is None:
+            value = torch.empty(target.shape)
+        torch.distributed.broadcast(value, 0)
         local(target).copy_(own_rows(value, target.device_mesh))
         state.take_back(tensors)
         heartbeat()
@@ -233,14 +237,16 @@ def trained_tensors(path: Path) -> dict[str, Tensor]:
         return map_file(path)
     tensors: dict[str, Tensor] = {}
     for reader, shapes in _parts(path):
-        if wanted := {name: _on_disk(shape) for name, shape in shapes.items() if ":" not in name}:
+        # A name with a colon is that of one of the optimizer's moments
+        wanted = {name: _on_disk(shape) for name, shape in shapes.items() if ":" not in name}
+        if wanted:
             tensors |= _load_part(wanted, reader, alone=True)
     return tensors
 
 # %% ../../nbs/training/02_checkpoints.ipynb #b14a971c
 def best_saved_step(folder: RunFolder) -> int | None:
     """The best of the steps up to the newest checkpoint. A killed run may have logged more than it saved."""
-    newest = max((int(path.name[5:]) for path in saved_steps(folder.checkpoints)), default=0)
+    newest = max((int(path.name.removeprefix("step-")) for path in saved_steps(folder.checkpoints)), default=0)
     return best_step(line for line in Tail(folder.metrics).new_records() if line["step"] <= newest)
 
 
@@ -252,11 +258,12 @@ def whole_checkpoint(folder: Path, step: int | None) -> Path | None:
 
 def kept_step(folder: RunFolder, step: int | str | None) -> Path | None:
     """The checkpoint of a run's step, which is a number, `best` or `last`."""
-    if (step := parse_value("step", step, int | Literal["best", "last"] | None)) is None:
+    step = parse_value("step", step, int | Literal["best", "last"] | None)
+    if step is None:
         return None
     if not folder.record.exists():
         raise Refused(f"{folder.path} is not a run folder, so it has no steps to choose from. Leave out --step.")
-    kept = {int(path.name[5:]): path for path in reversed(saved_steps(folder.checkpoints))}
+    kept = {int(path.name.removeprefix("step-")): path for path in reversed(saved_steps(folder.checkpoints))}
     number = {"best": best_saved_step(folder), "last": max(kept, default=0)}.get(step, step)
     if number is None:
         raise Refused("This run has no best step, as it has saved none that it validated. Leave out --step.")

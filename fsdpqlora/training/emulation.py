@@ -18,7 +18,8 @@ from ..kernels.matmul import is_native
 # %% ../../nbs/training/03_emulation.ipynb #ac314f16
 def _wide_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     output = right.new_empty(len(left), right.shape[1]) if out is None else out
-    left, step = left.float(), max(64, 2**21 // max(1, *left.shape))
+    left = left.float()
+    step = max(64, 2**21 // max(1, *left.shape))
     for start in range(0, right.shape[1], step):
         output[:, start : start + step] = left @ right[:, start : start + step].float()
     return output
@@ -26,7 +27,8 @@ def _wide_mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 class _WideMatmuls(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        aten, kwargs = torch.ops.aten, kwargs or {}
+        aten = torch.ops.aten
+        kwargs = kwargs or {}
         is_matmul = function.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm)
         if not is_matmul or args[1].dtype not in (torch.bfloat16, torch.float16):
             return function(*args, **kwargs)

@@ -54,13 +54,12 @@ def chunk_tokens(vocabulary: int, device: str) -> int:
 
 def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last hidden state of each position whose next token is trained."""
-    head, device = model.get_output_embeddings(), batch.ids.device
-    inputs = (
-        {"position_ids": batch.positions, "example_bounds": ExampleBounds(batch.lengths, device, batch.sharing)}
-        if is_packed(model)
-        else {}
-    )
-    inputs |= batch.pictures
+    head = model.get_output_embeddings()
+    device = batch.ids.device
+    inputs: dict[str, Any] = dict(batch.pictures)
+    if is_packed(model):
+        inputs["position_ids"] = batch.positions
+        inputs["example_bounds"] = ExampleBounds(batch.lengths, device, batch.sharing)
     head.stand_in = to_device(torch.tensor([[_PROBE]]), device)
     model.get_input_embeddings().host_ids = batch.host_ids
     try:
@@ -88,7 +87,9 @@ def _through_head(
     head: nn.Module, hidden: Tensor, labels: Tensor, autocast: Any, weights: Tensor | float | None
 ) -> tuple[Tensor, Tensor | None]:
     """`_token_losses`, a chunk at a time; and with `weights`, the gradient of `hidden`."""
-    losses, gradients, size = [], [], chunk_tokens(len(head.table), hidden.device.type)
+    size = chunk_tokens(len(head.table), hidden.device.type)
+    losses = []
+    gradients = []
     for start in range(0, len(labels), size):
         tokens = slice(start, start + size)
         chunk = hidden[tokens].detach().requires_grad_(weights is not None)
@@ -96,8 +97,8 @@ def _through_head(
             with autocast:
                 logits = head.logits(chunk)
             logits = head.transform(logits.float())
-            own = weights if weights is None or isinstance(weights, int | float) else weights[tokens]
-            losses.append(_token_losses(logits, labels[tokens], own))
+            chunk_weights = weights[tokens] if isinstance(weights, Tensor) else weights
+            losses.append(_token_losses(logits, labels[tokens], chunk_weights))
         gradients.append(chunk.grad)
         del logits
         heartbeat()

@@ -25,13 +25,15 @@ def _rewards(chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
 
 def dpo(chosen: Tensor, rejected: Tensor, reference: Tensor, rejected_reference: Tensor, beta: float) -> Result:
     """The negative log-likelihood of the verdict, under the rewards that the model implies."""
-    won, lost = beta * (chosen - reference).sum(), beta * (rejected - rejected_reference).sum()
+    won = beta * (chosen - reference).sum()
+    lost = beta * (rejected - rejected_reference).sum()
     return -logsigmoid(won - lost), _rewards(won, lost)
 
 # %% ../../nbs/training/09_losses.ipynb #789d6271
 def ipo(chosen: Tensor, rejected: Tensor, reference: Tensor, rejected_reference: Tensor, beta: float) -> Result:
     """The squared distance of the margin from 1 / (2 beta)."""
-    won, lost = chosen - reference, rejected - rejected_reference
+    won = chosen - reference
+    lost = rejected - rejected_reference
     return (won.mean() - lost.mean() - 1 / (2 * beta)) ** 2, _rewards(beta * won.sum(), beta * lost.sum())
 
 # %% ../../nbs/training/09_losses.ipynb #ba4158b2
@@ -45,14 +47,15 @@ def simpo(
     cpo_alpha: float,
 ) -> Result:
     """The chosen reply must win by `simpo_gamma`, in mean log-probability."""
-    won, lost = beta * chosen.mean(), beta * rejected.mean()
+    won = beta * chosen.mean()
+    lost = beta * rejected.mean()
     margin = won - lost - simpo_gamma
     loss = -(1 - label_smoothing) * logsigmoid(margin) - label_smoothing * logsigmoid(-margin)
     return loss - cpo_alpha * chosen.sum() / mean_tokens, _rewards(won, lost)
 
 
 def _log_odds(log_prob: Tensor) -> Tensor:
-    return log_prob - torch.log(-torch.expm1(log_prob.clamp(max=-1e-7)))  # Certainty has no odds
+    return log_prob - torch.log(-torch.expm1(log_prob.clamp(max=-1e-7)))  # A probability of 1 would have infinite odds
 
 
 def orpo(prompt: Tensor, chosen: Tensor, rejected: Tensor, mean_tokens: float, beta: float) -> Result:

@@ -32,10 +32,9 @@ def _cycle(config: Config) -> Callable[[int], Any]:
 
 
 def _export(config: Config, stem: Path, device: str, profile: Any) -> None:
-    measure = ("self_device" if device == "cuda" else "self_cpu") + (
-        "_time_total" if config.profile else "_memory_usage"
-    )
-    table = profile.key_averages(config.with_shapes).table(sort_by=measure, row_limit=40)
+    where = "self_device" if device == "cuda" else "self_cpu"
+    what = "time_total" if config.profile else "memory_usage"
+    table = profile.key_averages(config.with_shapes).table(sort_by=f"{where}_{what}", row_limit=40)
     stem.with_suffix(".txt").write_text(table)
     if config.export_trace:
         profile.export_chrome_trace(f"{stem}.trace.json.gz")
@@ -53,7 +52,8 @@ def profiling(config: Config, folder: Path, device: str) -> Iterator[Callback]:
         yield lambda event: None
         return
     folder = Path(config.profiling_output or folder).expanduser()
-    folder /= "" if config.overwrite_profiling_output else from_rank_0(time.strftime("%Y%m%d-%H%M%S"))
+    if not config.overwrite_profiling_output:
+        folder /= from_rank_0(time.strftime("%Y%m%d-%H%M%S"))
     folder.mkdir(parents=True, exist_ok=True)
     timeline = config.export_memory_timeline
     snapshot = config.profile_memory and device == "cuda"

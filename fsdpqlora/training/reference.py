@@ -23,10 +23,12 @@ class Reference:
     """For each example of a corpus, the log-probabilities of its trained tokens, side after side."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.places = folder, dict[int, tuple[Tensor, int, int]]()
-        for file in sorted(folder.glob("*.safetensors")) if this_rank() == 0 else ():
-            if file.stem == file_digest(file):
-                self._read(file)
+        self.folder = folder
+        self.places: dict[int, tuple[Tensor, int, int]] = {}  # Each example's mapped file, and its span in that
+        if this_rank() == 0:
+            for file in sorted(folder.glob("*.safetensors")):
+                if file.stem == file_digest(file):
+                    self._read(file)
 
     def _read(self, file: Path) -> None:
         saved = map_file(file)
@@ -44,7 +46,8 @@ class Reference:
             tensors = {"examples": torch.tensor(list(found)), "lengths": torch.tensor(list(map(len, found.values())))}
             tensors["log_probs"] = torch.from_numpy(np.concatenate(list(found.values())))
             self.folder.mkdir(parents=True, exist_ok=True)
-            with (aside := self.folder / "unfinished").open("wb") as file:
+            aside = self.folder / "unfinished"
+            with aside.open("wb") as file:
                 write_tensors(file, {name: (one.dtype, one.shape) for name, one in tensors.items()}, tensors.values())
             self._read(aside.rename(self.folder / f"{file_digest(aside)}.safetensors"))
 

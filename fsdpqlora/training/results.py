@@ -23,8 +23,10 @@ def unsaved_work(folder: RunFolder) -> Path | None:
     unfinished = record["state"] not in ("finished", "stopped") or record.get("cut_short")
     if not unfinished:
         return None
-    if record.get("result_is_best") and (best := whole_checkpoint(folder.checkpoints, best_saved_step(folder))):
-        return best
+    if record.get("result_is_best"):
+        best = whole_checkpoint(folder.checkpoints, best_saved_step(folder))
+        if best:
+            return best
     path, complaints = newest_checkpoint(folder.checkpoints)
     for complaint in complaints:
         print(complaint, file=sys.stderr)
@@ -33,8 +35,11 @@ def unsaved_work(folder: RunFolder) -> Path | None:
 
 def check_result(folder: RunFolder, with_weights: bool = True) -> None:
     """Refuse a run whose weights are not those that it wrote, or that has lost a file. Name any other that changed."""
-    for file in changed_files(folder) if (folder.path / "written.json").exists() else ():
-        if file.name in NOTES or not with_weights and (is_weights(file) or file.name == "config.json"):
+    if not (folder.path / "written.json").exists():
+        return
+    for file in changed_files(folder):
+        comes_with_weights = is_weights(file) or file.name == "config.json"
+        if file.name in NOTES or (comes_with_weights and not with_weights):
             continue
         if is_weights(file) or not file.exists() or not file.stat().st_size:
             raise Damaged(f"{file} is missing or damaged. {folder.command('resume')} writes it again.")
@@ -44,9 +49,11 @@ def check_result(folder: RunFolder, with_weights: bool = True) -> None:
 def newest_adapter(source: str | Path, step: int | str | None = None) -> tuple[AdapterConfig, Path]:
     """An adapter's config and weights. Of a run that did not end cleanly, the weights are a checkpoint."""
     folder = RunFolder(source)
-    if (folder.path / CONFIG_FILE).exists() and (checkpoint := kept_step(folder, step) or unsaved_work(folder)):
-        check_result(folder, with_weights=False)
-        return read_json(folder.path / CONFIG_FILE), checkpoint
-    kept_step(folder, step)  # Which refuses a step of what is not a run
+    chosen = kept_step(folder, step)  # This refuses a step if the folder is no run
+    if (folder.path / CONFIG_FILE).exists():
+        checkpoint = chosen or unsaved_work(folder)
+        if checkpoint:
+            check_result(folder, with_weights=False)
+            return read_json(folder.path / CONFIG_FILE), checkpoint
     check_result(folder)
     return open_adapter(source)

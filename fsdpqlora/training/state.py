@@ -29,9 +29,8 @@ _OPTIMIZERS = {
     "adam": partial(torch.optim.Adam, fused=True),
     "adamw_8bit": partial(AdamW8bit),
     "sgd": partial(torch.optim.SGD, foreach=False),
-    "adadelta": partial(
-        torch.optim.Adadelta, foreach=False
-    ),  # All at once, its temporaries would be as large as its state
+    # With `foreach`, Adadelta's temporaries would be as large as its state
+    "adadelta": partial(torch.optim.Adadelta, foreach=False),
 }
 
 
@@ -55,17 +54,22 @@ class TrainingState:
 
     def tensors(self, names: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Those tensors, or some of them, in float32. A moment that is kept in 8 bits is a copy."""
-        return {name: self._tensor(*name.partition(":")[::2]) for name in names or self.sizes()}
+        return {name: self._tensor(name) for name in names or self.sizes()}
 
-    def _tensor(self, name: str, moment: str) -> Tensor:
+    def _tensor(self, full_name: str) -> Tensor:
+        name, _, moment = full_name.partition(":")
         parameter = self.parameters[name]
-        if isinstance(value := self.optimizer.state[parameter][moment] if moment else parameter.detach(), Tensor):
+        if not moment:
+            return parameter.detach()
+        value = self.optimizer.state[parameter][moment]
+        if isinstance(value, Tensor):
             return value
-        local(floats := torch.empty_like(parameter)).copy_(decode_moment(moment, *value))
+        floats = torch.empty_like(parameter)
+        local(floats).copy_(decode_moment(moment, *value))
         return floats
 
     def take_back(self, tensors: dict[str, Tensor]) -> None:
-        """Make changes to the copies among `tensors` count."""
+        """Encode any 8-bit moments among `tensors` again, since those were copies."""
         for name, _, moment in (name.partition(":") for name in tensors):
             if moment and isinstance(self.optimizer, AdamW8bit):
                 values = local(tensors[f"{name}:{moment}"])
@@ -76,10 +80,10 @@ def new_state(
     parameters: dict[str, nn.Parameter], weight_decay: float | None = 0.0, optimizer: str = "adamw"
 ) -> TrainingState:
     """The state before the first step."""
-    state = TrainingState(parameters, stepper := _OPTIMIZERS[optimizer](parameters.values(), weight_decay=weight_decay))
+    state = TrainingState(parameters, _OPTIMIZERS[optimizer](parameters.values(), weight_decay=weight_decay))
     for name, parameter in parameters.items():
-        counter = torch.zeros((), device=parameter.device if stepper.defaults.get("fused") else "cpu")
+        counter = torch.zeros((), device=parameter.device if state.optimizer.defaults.get("fused") else "cpu")
         moments = {key: torch.zeros_like(parameter) for key in MOMENTS[optimizer]}
-        stepper.state[parameter] = moments | {"step": counter}
+        state.optimizer.state[parameter] = moments | {"step": counter}
         state.take_back({f"{name}:{key}": zeros for key, zeros in moments.items()})
     return state
