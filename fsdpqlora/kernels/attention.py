@@ -21,18 +21,22 @@ aten = torch.ops.aten
 # %% ../../nbs/kernels/02_attention.ipynb #78ffe5bf
 def flash_takes(dtype: torch.dtype, width: int) -> bool:
     """Whether CUDA's kernel takes heads of this width, forward and backward, on every card that has it."""
-    has_backward = width <= 192 or 224 < width <= 256  # Consumer cards lack the shared memory for those between
+    # Consumer GPUs have too little shared memory for the backward pass at widths from 193 to 224
+    has_backward = width <= 192 or 224 < width <= 256
     return dtype != torch.float32 and width % 8 == 0 and has_backward
 
 
 def has_flash(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Whether `flash_attention` has a kernel for heads of this width."""
-    return device.type != "cuda" or flash_takes(dtype, width) and capability(device) >= 8
+    if device.type != "cuda":
+        return True
+    return flash_takes(dtype, width) and capability(device) >= 8
 
 
 def visible_keys(length: int, window: int | None, device: torch.device) -> Tensor:
     """For each query, the keys that it attends to."""
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - (window or length))
+    causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    return causal.triu(1 - (window or length))
 
 
 def _cpu_examples(host_offsets: Tensor, window: int, like: Tensor) -> Iterator[tuple[slice, dict[str, Any]]]:
@@ -46,22 +50,27 @@ def _cpu_examples(host_offsets: Tensor, window: int, like: Tensor) -> Iterator[t
 
 
 def _heads_first(tokens: slice, *tensors: Tensor) -> list[Tensor]:
+    """One example's slice of each tensor, as the [1, heads, tokens, width] that the CPU's kernel takes."""
     return [tensor[None, tokens].transpose(1, 2) for tensor in tensors]
 
 
 def _joined(pieces: tuple[Tensor, ...]) -> Tensor:
     """The inverse of `_heads_first`."""
     examples = [piece[0].transpose(0, 1) for piece in pieces]
-    return (torch.cat(examples) if examples[1:] else examples[0]).contiguous()
+    joined = torch.cat(examples) if len(examples) > 1 else examples[0]
+    return joined.contiguous()
 
 
 def _cuda_arguments(offsets: Tensor, host_offsets: Tensor, scale: float, window: int) -> tuple[tuple, dict[str, Any]]:
+    """The positional and keyword arguments that CUDA's forward and backward kernels share."""
     longest = int(host_offsets.diff().max())
     options = {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
-    return (offsets, offsets, longest, longest, 0.0, True), options  # No dropout, and causal
+    dropout = 0.0
+    is_causal = True
+    return (offsets, offsets, longest, longest, dropout, is_causal), options
 
 # %% ../../nbs/kernels/02_attention.ipynb #2ce0f503
-# Run as a notebook, this must not replace the ops that the package has registered
+# Named after the module, so that running this notebook does not replace the ops that the package registered
 _LIBRARY = __name__.partition(".")[0].strip("_")
 
 
@@ -78,9 +87,10 @@ def flash_attention(
 ) -> tuple[Tensor, Tensor]:
     """Causal attention within each example, and its log-sum-exp as [heads, tokens]."""
     if sinks is not None:
-        output, without = flash_attention(q, k, v, offsets, host_offsets, scale, window)
-        logsumexp = torch.logaddexp(without, sinks.float()[:, None])
-        return output.mul_((without - logsumexp).exp().T[..., None]), logsumexp
+        output, keys_logsumexp = flash_attention(q, k, v, offsets, host_offsets, scale, window)
+        logsumexp = torch.logaddexp(keys_logsumexp, sinks.float()[:, None])
+        keys_share = (keys_logsumexp - logsumexp).exp()  # The attention that the sink leaves to the real keys
+        return output.mul_(keys_share.T[..., None]), logsumexp
     if not q.is_cpu:
         bounds, options = _cuda_arguments(offsets, host_offsets, scale, window)
         output, logsumexp, *_ = flash_kernels.cuda(q, k, v, *bounds, False, **options)
@@ -89,8 +99,8 @@ def flash_attention(
         flash_kernels.cpu(*_heads_first(tokens, q, k, v), scale=scale, **masking)
         for tokens, masking in _cpu_examples(host_offsets, window, q)
     ]
-    outputs, sums = zip(*results, strict=True)
-    return _joined(outputs), torch.cat(sums, dim=2)[0].contiguous()
+    outputs, logsumexps = zip(*results, strict=True)
+    return _joined(outputs), torch.cat(logsumexps, dim=2)[0].contiguous()
 
 
 @flash_attention.register_fake
@@ -133,18 +143,25 @@ def _gradient_shapes(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) 
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, offsets, host_offsets, ctx.scale, ctx.window, sinks = inputs
+    q, k, v, offsets, host_offsets, scale, window, sinks = inputs
+    ctx.scale = scale
+    ctx.window = window
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(q, k, v, *output, offsets, host_offsets, sinks)
 
 
 def _backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Tensor | None, ...]:
-    (*saved, sinks), grad_sinks = ctx.saved_tensors, None
+    q, k, v, output, logsumexp, offsets, host_offsets, sinks = ctx.saved_tensors
+    grad_sinks = None
     if sinks is not None and ctx.needs_input_grad[-1]:
-        output, logsumexp = saved[3:5]
-        grad_sinks = -((sinks[:, None] - logsumexp).exp() * (grad.float() * output).sum(dim=2).T).sum(dim=1)
-    gradients = *flash_attention_backward(grad, *saved, ctx.scale, ctx.window), None, None, None, None, grad_sinks
-    return gradients[: len(ctx.needs_input_grad)]  # torch leaves out an argument that has its default
+        sinks_share = (sinks[:, None] - logsumexp).exp()
+        grad_sinks = -(sinks_share * (grad.float() * output).sum(dim=2).T).sum(dim=1)
+    grad_q, grad_k, grad_v = flash_attention_backward(
+        grad, q, k, v, output, logsumexp, offsets, host_offsets, ctx.scale, ctx.window
+    )
+    gradients = grad_q, grad_k, grad_v, None, None, None, None, grad_sinks
+    # When `sinks` has its default, torch does not count it as an input and expects no gradient for it
+    return gradients[: len(ctx.needs_input_grad)]
 
 
 flash_attention.register_autograd(_backward, setup_context=_save)

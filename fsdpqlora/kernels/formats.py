@@ -18,11 +18,11 @@ from ..compat import load_bitsandbytes
 
 # %% ../../nbs/kernels/00_formats.ipynb #d3245998
 GROUP = 64
-Parts = dict[str, Tensor]  # `codes`, and unless they are the values themselves, `scales`
+Parts = dict[str, Tensor]  # `codes`, and also `scales` unless the codes are the values themselves
 
 
 def group_count(n_weights: int) -> int:
-    """The rows of codes that so many weights need."""
+    """How many rows of codes `n_weights` weights fill, rounded up."""
     return -(-n_weights // GROUP)
 
 
@@ -30,10 +30,10 @@ def group_count(n_weights: int) -> int:
 class Format:
     """A way to keep frozen weights."""
 
-    encode: Callable[[Tensor], Parts]  # Of values [groups, 64]
+    encode: Callable[[Tensor], Parts]  # Takes values of shape [groups, 64]
     decode: Callable[..., Tensor]  # (dtype, **parts) -> values
-    size: Callable[[int], float]  # The bytes of a weight, given those of a checkpoint's value
-    piecewise: bool = True  # A matrix may be encoded a few rows at a time
+    size: Callable[[int], float]  # Stored bytes per weight, given the bytes per value of the checkpoint's dtype
+    piecewise: bool = True  # Whether a matrix may be encoded a few rows at a time
 
 # %% ../../nbs/kernels/00_formats.ipynb #b33f14af
 def _decode_bnb(kind: str, dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Tensor:
@@ -43,6 +43,7 @@ def _decode_bnb(kind: str, dtype: torch.dtype, codes: Tensor, scales: Tensor) ->
 
 @cache
 def _nf4_thresholds() -> np.ndarray:
+    """The midpoints between neighbouring NF4 levels."""
     load_bitsandbytes()
     from bitsandbytes.functional import get_4bit_type
 
@@ -50,26 +51,37 @@ def _nf4_thresholds() -> np.ndarray:
     return ((levels[:-1] + levels[1:]) / 2).numpy()
 
 
+def _quantize_nf4_on_cpu(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The packed codes and the scales, exactly as bitsandbytes computes them."""
+    values = values.float()
+    scales = values.abs().amax(dim=1)
+    inverse_scales = 1 / scales.clamp(min=1e-38)
+    scaled = (values * inverse_scales[:, None]).view(-1).numpy()
+    codes = np.zeros(len(scaled), np.uint8)
+    for threshold in _nf4_thresholds():
+        codes += (scaled > threshold).view(np.uint8)
+    # Two codes share a byte, with the first in the high four bits
+    pairs = codes.view("<u2")
+    packed = ((pairs << 4) | (pairs >> 8)).astype(np.uint8)
+    return torch.from_numpy(packed), scales
+
+
 def _encode_bnb(kind: str, values: Tensor) -> Parts:
     if values.is_cuda or kind != "nf4":
         codes, scales = load_bitsandbytes().quantize_4bit(values, GROUP, kind, torch.uint8)
     else:
-        scales = (wide := values.float()).abs().amax(dim=1)
-        scaled = (wide * (1 / scales.clamp(min=1e-38))[:, None]).view(-1).numpy()
-        counts = np.zeros(len(scaled), np.uint8)
-        for threshold in _nf4_thresholds():
-            counts += (scaled > threshold).view(np.uint8)
-        pairs = counts.view("<u2")
-        codes = torch.from_numpy((pairs << 4 | pairs >> 8).astype(np.uint8))
+        codes, scales = _quantize_nf4_on_cpu(values)
     return {"codes": codes.view(-1, GROUP // 2), "scales": scales.to(values.dtype)}
 
 # %% ../../nbs/kernels/00_formats.ipynb #ea048316
 def _bit_fields(bits: int, device: torch.device) -> list[tuple[int, int, Tensor]]:
-    """Each field's width, its place in a code, and its places in a byte."""
+    """For each bit field of a code: its width, its lowest bit in the code, and the shifts that pack it into a byte."""
     layout = [(2, 0), (1, 2)] if bits == 3 else [(bits, 0)]
-    return [
-        (width, place, torch.arange(0, 8, width, dtype=torch.uint8, device=device)[:, None]) for width, place in layout
-    ]
+    fields = []
+    for width, low_bit in layout:
+        shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=device)
+        fields.append((width, low_bit, shifts[:, None]))
+    return fields
 
 
 def _encode_hqq(bits: int, values: Tensor) -> Parts:
@@ -78,17 +90,33 @@ def _encode_hqq(bits: int, values: Tensor) -> Parts:
     options = {"group_size": GROUP, "axis": 1, "round_zero": bits == 4, "optimize": True, "bitpack": False}
     levels, fitted = Quantizer.quantize(values, bits, device=str(values.device), **options)
     packed = []
-    for width, place, shifts in _bit_fields(bits, levels.device):
-        part = (levels.to(torch.uint8) >> place & 2**width - 1).view(len(levels), len(shifts), -1)
-        packed.append((part << shifts).sum(dim=1, dtype=torch.uint8))
-    return {"codes": torch.cat(packed, dim=1), "scales": torch.cat([fitted["scale"], fitted["zero"]], dim=1).float()}
+    for width, low_bit, shifts in _bit_fields(bits, levels.device):
+        mask = 2**width - 1
+        field = (levels.to(torch.uint8) >> low_bit) & mask
+        field = field.view(len(levels), len(shifts), -1)
+        packed.append((field << shifts).sum(dim=1, dtype=torch.uint8))
+    codes = torch.cat(packed, dim=1)
+    scales = torch.cat([fitted["scale"], fitted["zero"]], dim=1).float()
+    return {"codes": codes, "scales": scales}
 
 
 def _decode_hqq(bits: int, dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Tensor:
     levels = 0
-    for width, place, shifts in _bit_fields(bits, codes.device):
-        levels |= (codes[:, None, 8 * place : 8 * (place + width)] >> shifts & 2**width - 1).flatten(1) << place
-    return (levels - scales[:, 1:]).mul_(scales[:, :1]).to(dtype)
+    for width, low_bit, shifts in _bit_fields(bits, codes.device):
+        # Each bit of the field takes 8 bytes of a row, since a row has 64 codes
+        field_bytes = codes[:, None, 8 * low_bit : 8 * (low_bit + width)]
+        mask = 2**width - 1
+        levels |= ((field_bytes >> shifts) & mask).flatten(1) << low_bit
+    scale = scales[:, :1]
+    zero_point = scales[:, 1:]
+    return (levels - zero_point).mul_(scale).to(dtype)
+
+
+def _hqq_format(bits: int) -> Format:
+    bytes_per_weight = (bits + 1) / 8  # A group's float32 scale and zero point add one bit to each weight
+    encode = partial(_encode_hqq, bits)
+    decode = partial(_decode_hqq, bits)
+    return Format(encode, decode, lambda itemsize: bytes_per_weight, piecewise=False)
 
 # %% ../../nbs/kernels/00_formats.ipynb #5da5a84a
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A 4-bit float's magnitudes. Its top bit is the sign
@@ -101,13 +129,18 @@ def _pair_table(levels: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 def _levels(levels: tuple[float, ...], codes: Tensor, scales: Tensor) -> Tensor:
-    pairs = _pair_table(levels, codes.device).view(torch.int64)[:, 0]  # One lookup fetches both
-    return pairs.index_select(0, codes.flatten().int()).view(torch.float32).view(len(codes), scales.shape[1], -1)
+    """The level of each code, in float32, as [rows, scales of a row, weights that share a scale]."""
+    # Viewed as one int64, a byte's two float32 levels are fetched by a single lookup
+    table = _pair_table(levels, codes.device).view(torch.int64)[:, 0]
+    pairs = table.index_select(0, codes.flatten().int())
+    return pairs.view(torch.float32).view(len(codes), scales.shape[1], -1)
 
 
 def as_scale(scales: Tensor) -> Tensor:
-    """Scales in float32. One that is kept as a byte is a power of two, with an exponent biased by 127."""
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    """Scales in float32. A scale stored as a byte is a power of two, with an exponent biased by 127."""
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    return scales.float()
 
 # %% ../../nbs/kernels/00_formats.ipynb #c6107ba1
 def _decode_e2m1(dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Tensor:
@@ -117,7 +150,8 @@ def _decode_e2m1(dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Tensor:
 
 def _decode_int4(dtype: torch.dtype, codes: Tensor, scales: Tensor) -> Tensor:
     scale, zero = scales.float().split(1, dim=2)
-    return _levels(tuple(map(float, range(16))), codes, scales).sub_(zero).mul_(scale).to(dtype)
+    unsigned = tuple(map(float, range(16)))
+    return _levels(unsigned, codes, scales).sub_(zero).mul_(scale).to(dtype)
 
 
 def _only_read(values: Tensor) -> Parts:
@@ -125,36 +159,38 @@ def _only_read(values: Tensor) -> Parts:
 
 
 PUBLISHED = {
-    "int4": Format(_only_read, _decode_int4, lambda width: 0.5 + 4 / 32),  # At most, with groups of 32
-    "mxfp4": Format(_only_read, _decode_e2m1, lambda width: 0.5 + 1 / 32),
-    "nvfp4": Format(_only_read, _decode_e2m1, lambda width: 0.5 + 4 / 16),
+    "int4": Format(_only_read, _decode_int4, lambda itemsize: 0.5 + 4 / 32),  # At most, with groups of 32
+    "mxfp4": Format(_only_read, _decode_e2m1, lambda itemsize: 0.5 + 1 / 32),
+    "nvfp4": Format(_only_read, _decode_e2m1, lambda itemsize: 0.5 + 4 / 16),
 }
 
 # %% ../../nbs/kernels/00_formats.ipynb #4fbd413a
+def _bnb_format(kind: str) -> Format:
+    return Format(partial(_encode_bnb, kind), partial(_decode_bnb, kind), lambda itemsize: 0.5 + itemsize / GROUP)
+
+
 FORMATS = {
-    **{
-        kind: Format(partial(_encode_bnb, kind), partial(_decode_bnb, kind), lambda width: 0.5 + width / GROUP)
-        for kind in ("nf4", "fp4")
-    },
-    **{
-        f"hqq{bits}": Format(
-            partial(_encode_hqq, bits), partial(_decode_hqq, bits), partial(lambda bits, _: (bits + 1) / 8, bits), False
-        )
-        for bits in (1, 2, 3, 4, 8)
-    },
+    "nf4": _bnb_format("nf4"),
+    "fp4": _bnb_format("fp4"),
+    **{f"hqq{bits}": _hqq_format(bits) for bits in (1, 2, 3, 4, 8)},
     **PUBLISHED,
-    "plain": Format(lambda values: {"codes": values}, lambda dtype, codes: codes.to(dtype), lambda width: width),
+    "plain": Format(
+        encode=lambda values: {"codes": values},
+        decode=lambda dtype, codes: codes.to(dtype),
+        size=lambda itemsize: itemsize,
+    ),
 }
 
 
 def quantize(weight: Tensor, format: str = "nf4") -> Parts:
     """A weight's rows of codes and scales."""
     values = weight.reshape(-1)
-    if spare := -len(values) % GROUP:
-        values = nn.functional.pad(values, (0, spare))
+    padding = -len(values) % GROUP
+    if padding:
+        values = nn.functional.pad(values, (0, padding))
     return FORMATS[format].encode(values.view(-1, GROUP))
 
 
 def dequantize(parts: Parts, dtype: torch.dtype, format: str = "nf4") -> Tensor:
-    """The weights of these rows, flat."""
+    """The weights that these rows of codes stand for, as a flat tensor."""
     return FORMATS[format].decode(dtype, **parts).view(-1)

@@ -24,6 +24,7 @@ from fsdpqlora.kernels.matmul import (
 
 # %% ../../nbs/kernels/04_grouped.ipynb #a68dbd1a
 def _has_kernel(x: Tensor, weights: Tensor) -> bool:
+    """Whether torch's grouped kernel takes these tensors. It needs rows that are a multiple of 16 bytes long."""
     if any(width * x.itemsize % 16 for width in weights.shape[1:]):
         return False
     if x.is_cuda:
@@ -50,20 +51,30 @@ GPU_RUN = 2**26  # Weights that a GPU dequantizes at once
 def expert_runs(counts: list[int], most: int) -> Iterator[range]:
     """Runs of at most `most` neighbouring experts, all of which have tokens."""
     first = 0
-    for expert, count in enumerate([*counts, 0]):
-        if not count or expert - first == most:
-            yield from [range(first, expert)] if first < expert else []
-            first = expert + (not count)
+    for expert, count in enumerate([*counts, 0]):  # The extra zero ends the last run
+        if count == 0 or expert - first == most:
+            if first < expert:
+                yield range(first, expert)
+            first = expert if count else expert + 1
+
+
+def _experts_per_run(x: Tensor, expert_size: int) -> int:
+    """How many experts of `expert_size` weights to dequantize at once."""
+    if x.is_cuda:
+        return max(1, GPU_RUN // expert_size)
+    if not is_native(x.device.type, x.dtype):
+        return 1  # A single expert goes through the tiled matmul, which computes in float32
+    return max(1, HEAP_TILE_BYTES // x.itemsize // expert_size)
 
 # %% ../../nbs/kernels/04_grouped.ipynb #15289a5d
-# Run as a notebook, this must not replace the ops that the package has registered
+# Named after the module, so that running this notebook does not replace the ops that the package registered
 _LIBRARY = __name__.partition(".")[0].strip("_")
 
 
 @torch.library.custom_op(f"{_LIBRARY}::quantized_grouped_mm", mutates_args=())
 def quantized_grouped_mm(
     x: Tensor,
-    codes: Tensor,  # Of all experts, one after another
+    codes: Tensor,  # The codes of all experts, one expert after another
     scales: Tensor | None,
     format: str,
     shape: list[int],  # The (out, in) features of one expert
@@ -71,11 +82,13 @@ def quantized_grouped_mm(
     backward: bool,
 ) -> Tensor:
     """Each run of `x` times `W.T` of its expert, or for `backward` times `W`."""
-    (n_out, n_in), starts, weight = shape, [0, *accumulate(counts)], (codes, scales, format)
-    budget = GPU_RUN if x.is_cuda else HEAP_TILE_BYTES // x.itemsize * is_native(x.device.type, x.dtype)
+    n_out, n_in = shape
+    starts = [0, *accumulate(counts)]
+    weight = codes, scales, format
     output = x.new_empty(len(x), n_in if backward else n_out)
-    for run in expert_runs(counts, max(1, budget // (n_out * n_in))):
-        tokens, first = slice(starts[run.start], starts[run.stop]), run.start * n_out
+    for run in expert_runs(counts, _experts_per_run(x, n_out * n_in)):
+        tokens = slice(starts[run.start], starts[run.stop])
+        first = run.start * n_out
         if len(run) > 1:
             weights = weight_rows(*weight, (first, run.stop * n_out), n_in, x).view(len(run), n_out, n_in)
             output[tokens] = grouped_mm(x[tokens], weights if backward else weights.mT, counts[run.start : run.stop])
@@ -88,16 +101,21 @@ def quantized_grouped_mm(
 # %% ../../nbs/kernels/04_grouped.ipynb #e24342e2
 @quantized_grouped_mm.register_fake
 def _output_shape(x: Tensor, codes: Any, scales: Any, format: str, shape: list, counts: list, backward: bool) -> Tensor:
-    return x.new_empty(x.shape[0], shape[backward])
+    n_out, n_in = shape
+    return x.new_empty(x.shape[0], n_in if backward else n_out)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, codes, scales, *ctx.layout, ctx.is_backward = inputs
+    _, codes, scales, format, shape, counts, backward = inputs
+    ctx.layout = format, shape, counts
+    ctx.is_backward = backward
     ctx.save_for_backward(codes, scales)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return quantized_grouped_mm(grad, *ctx.saved_tensors, *ctx.layout, not ctx.is_backward), *[None] * 6
+    codes, scales = ctx.saved_tensors
+    grad_x = quantized_grouped_mm(grad, codes, scales, *ctx.layout, not ctx.is_backward)
+    return grad_x, None, None, None, None, None, None
 
 
 quantized_grouped_mm.register_autograd(_backward, setup_context=_save)

@@ -19,11 +19,11 @@ from ..machine import HEAP_LIMIT, cpu_has_bf16
 
 # %% ../../nbs/kernels/01_matmul.ipynb #0b0b0bec
 TILE = 2**20  # Weights that a CPU works through at once
-HEAP_TILE_BYTES = HEAP_LIMIT * 15 // 16  # The largest tile that needs no fresh pages
+HEAP_TILE_BYTES = HEAP_LIMIT * 15 // 16  # The largest tile that reuses heap memory, where a larger one maps new pages
 
 
 def tiles(n_rows: int, n_columns: int, size: int = TILE) -> Iterator[tuple[int, int]]:
-    """Runs of rows of about `size` values, each starting on a group's edge."""
+    """The (start, stop) of runs of rows with about `size` values each. Every run starts at a group boundary."""
     step = max(1, size // n_columns // GROUP) * GROUP
     return ((start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
@@ -32,14 +32,20 @@ def weight_rows(
     codes: Tensor, scales: Tensor | None, format: str, rows: tuple[int, int], n_columns: int, like: Tensor
 ) -> Tensor:
     """A run of the weight's rows, with the dtype and device of `like`."""
-    start, stop = rows[0] * n_columns, rows[1] * n_columns
+    start = rows[0] * n_columns
+    stop = rows[1] * n_columns
     groups = slice(start // GROUP, group_count(stop))
-    stored = {"codes": codes} if scales is None else {"codes": codes, "scales": scales}
-    values = dequantize({name: part[groups].to(like.device) for name, part in stored.items()}, like.dtype, format)
-    return values[start % GROUP :][: stop - start].view(-1, n_columns)
+    parts = {"codes": codes[groups].to(like.device)}
+    if scales is not None:
+        parts["scales"] = scales[groups].to(like.device)
+    values = dequantize(parts, like.dtype, format)
+    # The rows may start and end in the middle of a group
+    offset = start % GROUP
+    return values[offset : offset + stop - start].view(-1, n_columns)
 
 
 def _spans(n_rows: int, n_columns: int, like: Tensor) -> list[tuple[int, int]]:
+    """The runs of weight rows that a matmul with the input `like` dequantizes at a time."""
     if not like.is_cpu:
         return [(0, n_rows)]
     n_bytes = HEAP_TILE_BYTES if len(like) < 1024 else 2**25
@@ -48,14 +54,17 @@ def _spans(n_rows: int, n_columns: int, like: Tensor) -> list[tuple[int, int]]:
 
 def is_native(device: str, dtype: torch.dtype) -> bool:
     """Whether the hardware multiplies in `dtype`. If not, going through float32 is far faster."""
-    return device != "cpu" or dtype == torch.float32 or dtype == torch.bfloat16 and cpu_has_bf16()
+    if device != "cpu" or dtype == torch.float32:
+        return True
+    return dtype == torch.bfloat16 and cpu_has_bf16()
 
 
 def _widened(x: Tensor) -> Tensor:
+    """`x`, in float32 if the hardware cannot multiply in its own dtype."""
     return x if is_native(x.device.type, x.dtype) else x.float()
 
 # %% ../../nbs/kernels/01_matmul.ipynb #7684872a
-# Run as a notebook, this must not replace the ops that the package has registered
+# Named after the module, so that running this notebook does not replace the ops that the package registered
 _LIBRARY = __name__.partition(".")[0].strip("_")
 
 
@@ -79,9 +88,11 @@ def quantized_matmul(
         rows = weight_rows(codes, scales, format, (first + start, first + stop), x.shape[1], x)
         torch.mm(wide, _widened(rows).T, out=output[:, start:stop])
     if lora_A is not None and lora_B is not None:
-        low = wide.new_empty(len(x), len(lora_A))
-        torch.mm(wide if dropped is None else _widened(dropped), lora_A.to(wide.dtype).T, out=low)
-        output.addmm_(low, lora_B.to(wide.dtype).T, alpha=scaling)
+        adapter_input = wide if dropped is None else _widened(dropped)
+        low_rank = wide.new_empty(len(x), len(lora_A))
+        torch.mm(adapter_input, lora_A.to(wide.dtype).T, out=low_rank)
+        del adapter_input  # It may be a float32 copy
+        output.addmm_(low_rank, lora_B.to(wide.dtype).T, alpha=scaling)
     return output.to(x.dtype)
 
 
@@ -98,11 +109,12 @@ def quantized_matmul_backward(
     format: str,
     first: int,
     n_columns: int,
-    low_grad: Tensor | None,  # [tokens, rank]
+    low_grad: Tensor | None,  # [tokens, rank], the gradient of the adapter's `x @ A.T`
     lora_A: Tensor | None,
 ) -> Tensor:
     """`grad @ W + low_grad @ A`."""
-    wide, total = _widened(grad), None
+    wide = _widened(grad)
+    total = None
     for start, stop in _spans(grad.shape[1], n_columns, grad):
         rows = _widened(weight_rows(codes, scales, format, (first + start, first + stop), n_columns, grad))
         if total is None:
@@ -124,9 +136,15 @@ def _gradient_shape(
 
 # %% ../../nbs/kernels/01_matmul.ipynb #98d8641c
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, codes, scales, ctx.format, ctx.first, _, lora_A, lora_B, ctx.scaling, dropped = inputs
-    ctx.n_columns, ctx.has_dropout = x.shape[1], dropped is not None
-    adapter_input = None if lora_A is None else dropped if ctx.has_dropout else x
+    x, codes, scales, format, first, _, lora_A, lora_B, scaling, dropped = inputs
+    ctx.format = format
+    ctx.first = first
+    ctx.scaling = scaling
+    ctx.n_columns = x.shape[1]
+    ctx.has_dropout = dropped is not None
+    adapter_input = None  # Only an adapter's gradients need the input
+    if lora_A is not None:
+        adapter_input = dropped if ctx.has_dropout else x
     ctx.save_for_backward(codes, scales, lora_A, lora_B, adapter_input)
 
 
@@ -140,7 +158,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_B = grad.T @ (adapter_input @ lora_A.T * ctx.scaling)
     if ctx.needs_input_grad[0]:
         if ctx.has_dropout:
-            grad_dropped, low_grad = low_grad @ lora_A, None  # type: ignore[operator]
+            # The adapter's term goes to `dropped`, and autograd takes it from there to `x`
+            grad_dropped = low_grad @ lora_A  # type: ignore[operator]
+            low_grad = None
         grad_x = quantized_matmul_backward(grad, codes, scales, ctx.format, ctx.first, ctx.n_columns, low_grad, lora_A)
     return grad_x, None, None, None, None, None, grad_A, grad_B, None, grad_dropped
 
@@ -150,6 +170,8 @@ quantized_matmul.register_autograd(_backward, setup_context=_save)
 # %% ../../nbs/kernels/01_matmul.ipynb #b4cca145
 def few_token_matmul(x: Tensor, codes: Tensor, scales: Tensor, format: str, n_rows: int) -> Tensor:
     """`x @ W.T` for a weight in NF4 or FP4, with no gradient."""
-    groups = n_rows * x.shape[-1] // GROUP
-    packed, largest = codes[:groups].view(-1, 1), scales[:groups].float().contiguous()
-    return load_bitsandbytes().gemm_4bit(x.contiguous(), packed, (n_rows, x.shape[-1]), largest, GROUP, format)
+    n_columns = x.shape[-1]
+    n_groups = n_rows * n_columns // GROUP
+    packed = codes[:n_groups].view(-1, 1)
+    absmax = scales[:n_groups].float().contiguous()
+    return load_bitsandbytes().gemm_4bit(x.contiguous(), packed, (n_rows, n_columns), absmax, GROUP, format)

@@ -26,11 +26,15 @@ class _Save(torch.autograd.Function):
 
 def saved_first(x: Tensor | None) -> AbstractContextManager:
     """A context for an op that saves only `x`, views of `x` and weights."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():  # The compiler drops an unused matmul itself
+    # The compiler drops an unused matmul by itself
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return nullcontext()
-    holder = _Save.apply(torch.empty(0, requires_grad=True), None if x is None else x.detach())
-    storage, start = (None, 0) if x is None else (StorageWeakRef(x.untyped_storage()), x.storage_offset())
-    restored = cache(lambda: holder.grad_fn.saved_tensors[0])  # A checkpoint hands each tensor out once
+    anchor = torch.empty(0, requires_grad=True)  # Autograd makes a node only if some input needs a gradient
+    holder = _Save.apply(anchor, None if x is None else x.detach())
+    storage = None if x is None else StorageWeakRef(x.untyped_storage())
+    start = 0 if x is None else x.storage_offset()
+    # Activation checkpointing lets each saved tensor be unpacked only once, so we cache it
+    restored = cache(lambda: holder.grad_fn.saved_tensors[0])
 
     def pack(tensor: Tensor) -> Any:
         if storage is None or StorageWeakRef(tensor.untyped_storage()) != storage:
