@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 from huggingface_hub import hf_hub_download
@@ -28,7 +28,7 @@ from .hub import HubBusy, patiently
 
 # %% ../../nbs/weights/01_downloads.ipynb #e40f2111
 class Beating(tqdm):
-    """Turns a download's progress into beats."""
+    """A progress bar that shows nothing, and sends a heartbeat whenever the download advances."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(disable=True)
@@ -53,9 +53,10 @@ def folder_bytes(folder: Path) -> int:
 
 # %% ../../nbs/weights/01_downloads.ipynb #9c825163
 def _download_error(error: Exception, path: Path) -> Exception:
-    """Xet gives the disk's errors as text, with no errno."""
-    if getattr(error, "errno", None):  # The disk's, which have a diagnosis of their own
+    """The error to raise for a failed download."""
+    if getattr(error, "errno", None):  # A disk error, which has a diagnosis of its own
         return error
+    # Xet, the hub's transfer backend, reports disk errors only as text, with no errno
     for number in (errno.EDQUOT, errno.ENOSPC):
         if re.search(rf"(?i){os.strerror(number)}|os error {number}\b", str(error)):
             return OSError(number, os.strerror(number), str(path))
@@ -64,17 +65,25 @@ def _download_error(error: Exception, path: Path) -> Exception:
     return RunFailed(f"The download of {path.name} failed: {reason}\n{remedy}What is stored stays.", "download")
 
 
+def _wait_for_lock(lock: IO, folder: Path) -> None:
+    """Take `lock`. While its holder's download into `folder` grows, send heartbeats so that we do not look hung."""
+    last_size = 0
+    while not try_lock(lock):
+        size = folder_bytes(folder)
+        if size != last_size:
+            heartbeat()
+        last_size = size
+        time.sleep(0.1)
+
+
 def download_shard(repository: str, revision: str, filename: str) -> Path:
-    """The shard's path, once it is whole."""
-    path, size_seen = shard_path(revision, filename), 0
+    """Download a shard unless it is here already, and return its path."""
+    path = shard_path(revision, filename)
     path.parent.parent.mkdir(parents=True, exist_ok=True)
     with path.parent.with_suffix(".lock").open("w") as lock:
-        while not try_lock(lock):
-            if size_seen != (size_seen := folder_bytes(path.parent)):
-                heartbeat()  # Another's progress is ours too
-            time.sleep(0.1)
+        _wait_for_lock(lock, path.parent)
         if not path.exists():
-            shutil.rmtree(path.parent, ignore_errors=True)  # What a killed download left
+            shutil.rmtree(path.parent, ignore_errors=True)  # A killed download may have left files
             download = partial(hf_hub_download, repository, filename, revision=revision, tqdm_class=Beating)
             try:
                 patiently(partial(download, local_dir=path.parent))
@@ -86,7 +95,8 @@ def download_shard(repository: str, revision: str, filename: str) -> Path:
 
 def release_shard(revision: str, filename: str) -> None:
     """Remove a shard, unless somebody is fetching it just now."""
-    if (folder := shard_path(revision, filename).parent).exists():
+    folder = shard_path(revision, filename).parent
+    if folder.exists():
         with folder.with_suffix(".lock").open("w") as lock:
             if try_lock(lock):
                 shutil.rmtree(folder, ignore_errors=True)

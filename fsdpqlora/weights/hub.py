@@ -29,33 +29,38 @@ Result = TypeVar("Result")
 
 
 def _response(error: BaseException | None) -> Any:
+    """The first HTTP response in the chain of causes of `error`, or None."""
     while error is not None and getattr(error, "response", None) is None:
         error = error.__cause__ or error.__context__
     return getattr(error, "response", None)
 
 
 def _asked_wait(headers: Any) -> int:
-    stated = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", headers.get("RateLimit", "")
-    )
+    """The seconds that the server asks us to wait, or 30 if it does not say."""
+    stated = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    if not stated:
+        stated = re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
     return max(1, int(stated[1])) if stated else 30
 
 # %% ../../nbs/weights/03_hub.ipynb #5cf0ecba
 def patiently(call: Callable[[], Result]) -> Result:
-    """The result of a call to the hub, once its rate limit allows."""
+    """The result of a call to the hub, with retries while it is rate-limited."""
     waited = 0
     while True:
         try:
             return call()
         except Exception as error:  # The hub's errors, and those of whichever HTTP client it uses
-            status = getattr(response := _response(error), "status_code", 0)
+            response = _response(error)
+            status = getattr(response, "status_code", 0)
             if status >= 500:
                 raise HubBusy(
                     f"The hub is failing (HTTP {status}). The name may well be right: try again later."
                 ) from None
             if status != 429:
                 raise
-        if (waited := waited + (wait := _asked_wait(response.headers))) > PATIENCE:
+        wait = _asked_wait(response.headers)
+        waited += wait
+        if waited > PATIENCE:
             raise HubBusy(
                 f"The hub limits requests from this address (HTTP 429), and asks for another {duration(wait)}. "
                 "Start again then. With `hf auth login` or HF_TOKEN, the limit is your own."

@@ -18,8 +18,8 @@ from ..kernels.formats import GROUP, Parts, quantize
 from ..kernels.matmul import HEAP_TILE_BYTES, TILE, few_token_matmul, quantized_matmul, tiles, weight_rows
 from ..kernels.saving import saved_first
 
-# %% ../../nbs/weights/04_linear.ipynb #bd3062d4
-RowMaker = Callable[..., Tensor]  # (start, stop, like, *stored) -> those rows, with the type and device of `like`
+# %% ../../nbs/weights/04_linear.ipynb #5057c182
+RowMaker = Callable[..., Tensor]  # (start, stop, like, *stored) -> those rows, with the dtype and device of `like`
 
 
 class FrozenMatmul(torch.autograd.Function):
@@ -28,32 +28,43 @@ class FrozenMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, n_rows: int, make_rows: RowMaker, *stored: Tensor) -> Tensor:
         ctx.save_for_backward(*stored)
-        ctx.make_rows, ctx.n_columns = make_rows, x.shape[-1]
-        ctx.spans = list(tiles(n_rows, x.shape[-1], HEAP_TILE_BYTES // x.itemsize)) if x.is_cpu else [(0, n_rows)]
+        ctx.make_rows = make_rows
+        ctx.n_columns = x.shape[-1]
+        if x.is_cpu:
+            ctx.spans = list(tiles(n_rows, x.shape[-1], HEAP_TILE_BYTES // x.itemsize))
+        else:
+            ctx.spans = [(0, n_rows)]
         if len(ctx.spans) == 1:
             return x @ make_rows(0, n_rows, x, *stored).T
         output = x.new_empty(*x.shape[:-1], n_rows)
         for start, stop in ctx.spans:
-            torch.mm(x.flatten(0, -2), make_rows(start, stop, x, *stored).T, out=output.view(-1, n_rows)[:, start:stop])
+            columns = output.view(-1, n_rows)[:, start:stop]
+            torch.mm(x.flatten(0, -2), make_rows(start, stop, x, *stored).T, out=columns)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        stored, flat, total = ctx.saved_tensors, grad.flatten(0, -2), None
+        stored = ctx.saved_tensors
+        flat_grad = grad.flatten(0, -2)
+        total = None
         for start, stop in ctx.spans:
-            factors = flat[:, start:stop], ctx.make_rows(start, stop, grad, *stored)
+            tile_grad = flat_grad[:, start:stop]
+            rows = ctx.make_rows(start, stop, grad, *stored)
             if total is None:
-                total = torch.mm(*factors)
+                total = torch.mm(tile_grad, rows)
             elif grad.dtype == torch.float32:
-                total.addmm_(*factors)
-            else:
-                total = total.float().add_(torch.mm(*factors))
-        return total.to(grad.dtype).view(*grad.shape[:-1], ctx.n_columns), None, None, *[None] * len(stored)  # type: ignore[union-attr]
+                total.addmm_(tile_grad, rows)
+            else:  # Sum the tiles' terms in float32
+                total = total.float().add_(torch.mm(tile_grad, rows))
+        grad_x = total.to(grad.dtype).view(*grad.shape[:-1], ctx.n_columns)  # type: ignore[union-attr]
+        return grad_x, None, None, *(None for _ in stored)
 
-# %% ../../nbs/weights/04_linear.ipynb #354cb9b2
+# %% ../../nbs/weights/04_linear.ipynb #c4f25219
 def autocast_input(x: Tensor) -> Tensor:
-    """`x` in the type that autocast would give a Linear."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    """`x` in the dtype that autocast would give a Linear."""
+    if torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 # %% ../../nbs/weights/04_linear.ipynb #e9c7aafe
 class QuantizedLinear(nn.Module):
@@ -61,12 +72,15 @@ class QuantizedLinear(nn.Module):
 
     def __init__(self, parts: Parts, shape: tuple[int, ...], bias: Tensor | None = None, format: str = "nf4") -> None:
         super().__init__()
-        self.out_features, self.in_features = math.prod(shape[:-1]), shape[-1]
-        self.register_buffer("columns", parts.get("columns"), persistent=False)  # Their order, if GPTQ changed it
+        self.out_features = math.prod(shape[:-1])
+        self.in_features = shape[-1]
+        # The order of the stored columns, if GPTQ changed it
+        self.register_buffer("columns", parts.get("columns"), persistent=False)
         parts = {name: part for name, part in parts.items() if name != "columns"}
-        self.format, self.part_names = format if "scales" in parts else "plain", list(parts)
-        self.fused = True  # Use `quantized_matmul`, and not the plain `FrozenMatmul`
-        self.for_few_tokens = False  # It only generates, so `few_token_matmul` may stand in for both
+        self.format = format if "scales" in parts else "plain"
+        self.part_names = list(parts)
+        self.fused = True  # Whether to use `quantized_matmul`, or else the fallback `FrozenMatmul`
+        self.for_few_tokens = False  # Set on a layer that only generates, and so may use `few_token_matmul`
         for name, part in parts.items():
             self.register_parameter(name, nn.Parameter(part, requires_grad=False))
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
@@ -83,23 +97,29 @@ class QuantizedLinear(nn.Module):
         return weight_rows(codes, scales, self.format, (first + start, first + stop), self.in_features, like)
 
     def pieces(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of rows of the weight, dequantized to the type and device of `like`."""
+        """Runs of rows of the weight, dequantized to the dtype and device of `like`."""
         stored = [getattr(self, name) for name in self.part_names]
         for start, stop in tiles(self.out_features, self.in_features, 2**25 if like.is_cuda else TILE):
             rows = self._rows(0, start, stop, like, *stored)
-            yield slice(start, stop), rows if self.columns is None else rows[:, self.columns.argsort().to(like.device)]
+            if self.columns is not None:
+                rows = rows[:, self.columns.argsort().to(like.device)]
+            yield slice(start, stop), rows
 
     def in_order(self, x: Tensor) -> Tensor:
         """`x` with its features in the order of the stored columns."""
         return x if self.columns is None else x.index_select(-1, self.columns)
 
+    def _fits_few_token_kernel(self, x: Tensor) -> bool:
+        return self.format in ("nf4", "fp4") and self.in_features % GROUP == 0 and self.codes.device == x.device
+
     def matmul(self, x: Tensor, first: int, n_rows: int) -> Tensor:
-        """`x` times some rows of the weight."""
-        x, stored = self.in_order(autocast_input(x)), [getattr(self, name) for name in self.part_names]
-        is_whole = (first, n_rows, self.in_features % GROUP, self.codes.device) == (0, self.out_features, 0, x.device)
-        if self.for_few_tokens and is_whole and self.format in ("nf4", "fp4"):
+        """`x @ W[first : first + n_rows].T`."""
+        x = self.in_order(autocast_input(x))
+        uses_all_rows = first == 0 and n_rows == self.out_features
+        if self.for_few_tokens and uses_all_rows and self._fits_few_token_kernel(x):
             return few_token_matmul(x, self.codes, self.scales, self.format, n_rows)
         if not self.fused:
+            stored = [getattr(self, name) for name in self.part_names]
             return FrozenMatmul.apply(x, n_rows, partial(self._rows, first), *stored)
         scales = getattr(self, "scales", None)
         with saved_first(None):

@@ -30,36 +30,46 @@ def _compressed_formats(saved: dict[str, Any]) -> set[str | None]:
         return {"compressed-tensors with a rotation or with sparsity"}
     if is_uncompressed(saved):
         return {None}
-    found: set[str | None] = set()
+    formats: set[str | None] = set()
     for group in (saved.get("config_groups") or {}).values():
-        kind, bits = group.get("format") or saved.get("format"), (group.get("weights") or {}).get("num_bits")
+        kind = group.get("format") or saved.get("format")
+        bits = (group.get("weights") or {}).get("num_bits")
         if kind == "pack-quantized" and bits in (2, 4, 8):
-            found.add(None if bits == 8 else "int4")
+            formats.add(None if bits == 8 else "int4")
         elif kind in ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"):
-            found.add(None)
+            formats.add(None)
+        elif kind in ("nvfp4-pack-quantized", "mxfp4-pack-quantized"):
+            formats.add(kind.removesuffix("-pack-quantized"))
         else:
-            found.add(kind[:5] if kind in ("nvfp4-pack-quantized", "mxfp4-pack-quantized") else f"{kind}, {bits} bits")
-    return found
+            formats.add(f"{kind}, {bits} bits")
+    return formats
 
 
 def _formats(saved: dict[str, Any]) -> set[str | None]:
-    """The same for any `quantization_config`. What we do not read comes back as words."""
-    method, bits = saved.get("quant_method", "bitsandbytes"), saved.get("bits", 4)
-    layout = str(saved.get("checkpoint_format") or saved.get("version") or method).lower()
+    """The formats of any `quantization_config`, with None for 8 bits. One that we cannot read is a description."""
+    method = saved.get("quant_method", "bitsandbytes")
     if method == "bitsandbytes":
-        return {saved.get("bnb_4bit_quant_type", "fp4") if saved.get("load_in_4bit") else "bitsandbytes 8-bit"}
+        if not saved.get("load_in_4bit"):
+            return {"bitsandbytes 8-bit"}
+        return {saved.get("bnb_4bit_quant_type", "fp4")}
     if method in ("awq", "gptq"):
-        is_known = layout in ("gemm", "awq", "gptq", "gptq_v2") and bits in (2, 4, 8)
-        return {(None if bits == 8 else "int4") if is_known else f"{method}, {bits} bits, laid out for {layout}"}
+        bits = saved.get("bits", 4)
+        layout = str(saved.get("checkpoint_format") or saved.get("version") or method).lower()
+        if layout not in ("gemm", "awq", "gptq", "gptq_v2") or bits not in (2, 4, 8):
+            return {f"{method}, {bits} bits, laid out for {layout}"}
+        return {None if bits == 8 else "int4"}
     if method == "compressed-tensors":
         return _compressed_formats(saved)
-    return {None if method in ("fp8", "fbgemm_fp8") else method}
+    if method in ("fp8", "fbgemm_fp8"):
+        return {None}
+    return {method}
 
 # %% ../../nbs/weights/05_prequantized.ipynb #39a41bb1
 def quantization_of(folder: Path) -> dict[str, Any]:
     """A model's `quantization_config`; empty if it has none."""
     fields = read_json(folder / "config.json")
-    saved = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config") or {}
+    text_config = fields.get("text_config") or {}
+    saved = fields.get("quantization_config") or text_config.get("quantization_config") or {}
     if saved.get("quant_method") == "gptq" and not saved.get("checkpoint_format"):  # The field has two names
         return saved | {"checkpoint_format": saved.get("format")}
     return saved
@@ -67,29 +77,46 @@ def quantization_of(folder: Path) -> dict[str, Any]:
 
 def saved_format(folder: Path) -> str | None:
     """The format of a 4-bit checkpoint's codes; None for 8 bits or more. A scheme that we cannot read is refused."""
-    found = sorted(filter(None, _formats(saved))) if (saved := quantization_of(folder)) else []
+    saved = quantization_of(folder)
+    if not saved:
+        return None
+    formats = sorted(filter(None, _formats(saved)))
     if saved.get("quant_method") == "fp8" and read_json(folder / "config.json").get("expert_dtype") == "fp4":
-        found = ["FP8 with FP4 experts"]
-    if found[1:] or not set(found) <= {"nf4", "fp4", *PUBLISHED}:
+        formats = ["FP8 with FP4 experts"]
+    if len(formats) > 1 or not set(formats) <= {"nf4", "fp4", *PUBLISHED}:
         raise Refused(
-            f"This checkpoint is already quantized ({' and '.join(found)}), in a way that we do not read. Name its "
+            f"This checkpoint is already quantized ({' and '.join(formats)}), in a way that we do not read. Name its "
             "16-bit original, or a copy in FP8, MXFP4, NVFP4, AWQ, GPTQ or bitsandbytes 4-bit."
         )
-    return found[0] if found else None
+    return formats[0] if formats else None
+
+
+def _module_pattern(name: str) -> str:
+    """A regex for one entry of a config's list of modules: a name, a name with `*`, or a regex after `re:`."""
+    if name.startswith("re:"):
+        return name.removeprefix("re:")
+    # A model with a vision tower names its blocks differently on disk, so we compare only from `layers` on
+    ending = re.sub(r"^.*\.(?=layers\.)", "", name)
+    ending = re.escape(ending).replace(r"\*", ".*")
+    return rf"(^|\.){ending}(\.|$)"
 
 
 def skipped_modules(folder: Path) -> list[str] | None:
     """Patterns for the modules that a 4-bit checkpoint left in 16 bits; None for any other checkpoint."""
     saved = quantization_of(folder)
     names = saved.get("llm_int8_skip_modules") or saved.get("modules_to_not_convert") or saved.get("ignore") or []
-    # A model with a tower names its blocks differently on disk, so only what follows `layers` is compared
-    endings = (re.escape(re.sub(r"^.*\.(?=layers\.)", "", name)).replace(r"\*", ".*") for name in names)
-    patterns = [n[3:] if n.startswith("re:") else rf"(^|\.){end}(\.|$)" for n, end in zip(names, endings, strict=True)]
+    patterns = [_module_pattern(name) for name in names]
     return patterns if saved_format(folder) else None
 
 # %% ../../nbs/weights/05_prequantized.ipynb #058433d3
-_STATE = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"]
-_STATE += ["quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"]
+_STATE = [
+    "absmax",
+    "quant_map",
+    "nested_absmax",
+    "nested_quant_map",
+    "quant_state.bitsandbytes__nf4",
+    "quant_state.bitsandbytes__fp4",
+]
 STATE_PATTERN = rf"\.({'|'.join(_STATE)})$"
 
 
@@ -109,8 +136,11 @@ def read_codes(checkpoint: Checkpoint, name: str) -> tuple[Parts, tuple[int, ...
         raise Refused(
             f"{name} is quantized in groups of {state.blocksize}, and we read {GROUP}. Name the 16-bit original."
         )
-    scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    codes = checkpoint.read(name).view(-1).view(torch.uint8)  # They may be saved under a float type
-    if spare := -len(codes) % (GROUP // 2):
-        codes = nn.functional.pad(codes, (0, spare))
+    scales = state.absmax
+    if state.nested:  # Double quantization
+        scales = dequantize_blockwise(state.absmax, state.state2) + state.offset
+    codes = checkpoint.read(name).view(-1).view(torch.uint8)  # They may be saved under a float dtype
+    padding = -len(codes) % (GROUP // 2)
+    if padding:
+        codes = nn.functional.pad(codes, (0, padding))
     return {"codes": codes.view(-1, GROUP // 2), "scales": scales.float()}, tuple(state.shape)

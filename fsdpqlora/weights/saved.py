@@ -35,14 +35,19 @@ _ROLES = {"weight_scale_inv": "weight_scale", "scale": "weight_scale", "blocks":
 
 
 def grouped_tensors(names: Iterable[str]) -> dict[str, dict[str, str]]:
-    """For each weight of a quantized checkpoint: its tensors, by what each is."""
-    groups, known = defaultdict[str, dict[str, str]](dict), set(names)
-    for name in (name for name in names if not re.search(_FOR_SERVING, name)):
+    """For each weight of a quantized checkpoint, the names of its tensors by role, such as `qweight` or `scales`."""
+    groups = defaultdict[str, dict[str, str]](dict)
+    known = set(names)
+    for name in names:
+        if re.search(_FOR_SERVING, name):
+            continue
         owner, _, ending = name.rpartition(".")
-        if re.fullmatch(_OF_LINEARS, ending) or ending == "scale" and f"{owner}.weight" in known:
+        is_weight_scale = ending == "scale" and f"{owner}.weight" in known
+        if re.fullmatch(_OF_LINEARS, ending) or is_weight_scale:
             groups[f"{owner}.weight"][_ROLES.get(ending, ending)] = name
-        elif experts := re.fullmatch(r"(.+_proj)_(blocks|scales|scale_inv|scale)", name):
-            groups[experts[1]][_ROLES.get(experts[2], "weight_scale")] = name
+        elif match := re.fullmatch(r"(.+_proj)_(blocks|scales|scale_inv|scale)", name):  # Stacked experts
+            weight, suffix = match.groups()
+            groups[weight][_ROLES.get(suffix, "weight_scale")] = name
         else:
             groups[name]["weight"] = name
     return dict(groups)
@@ -52,31 +57,40 @@ class SavedWeights:
     """A checkpoint's weights, by the names that its 16-bit original has."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, self.scheme = checkpoint, quantization_of(checkpoint.folder)
-        self.format, config = saved_format(checkpoint.folder), read_json(checkpoint.folder / "config.json")
+        self.checkpoint = checkpoint
+        self.scheme = quantization_of(checkpoint.folder)
+        self.format = saved_format(checkpoint.folder)
+        config = read_json(checkpoint.folder / "config.json")
         self.dtype = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "bfloat16")
         names = [name for name in checkpoint.locations() if not re.search(STATE_PATTERN, name)]
         self.groups = grouped_tensors(names) if self.scheme else {name: {"weight": name} for name in names}
         if is_uncompressed(self.scheme):
-            self.groups = {name: {"weight": own["weight"]} for name, own in self.groups.items() if "weight" in own}
+            self.groups = {
+                name: {"weight": roles["weight"]} for name, roles in self.groups.items() if "weight" in roles
+            }
 
     def files_tensors(self, names: Iterable[str]) -> list[str]:
-        """The tensors in the files that hold these weights."""
-        return [one for name in names for one in (*self.groups[name].values(), *state_names(self.checkpoint, name))]
+        """The names of the checkpoint's tensors that make up these weights."""
+        tensors: list[str] = []
+        for name in names:
+            tensors += self.groups[name].values()
+            tensors += state_names(self.checkpoint, name)
+        return tensors
 
     def matrices(self, name: str) -> list[Parts]:
         """A quantized weight's tensors, or those of each of its experts. A plain weight has none."""
         if list(self.groups[name]) == ["weight"]:
             return []
-        tensors = {role: self.checkpoint.read(one) for role, one in self.groups[name].items()}
+        tensors = {role: self.checkpoint.read(saved_name) for role, saved_name in self.groups[name].items()}
         if name.endswith(".weight"):
             return [tensors]
         if "weight_packed" in tensors:
             tensors["weight_packed"] = tensors["weight_packed"].flatten(2)
-        return [dict(zip(tensors, one, strict=True)) for one in zip(*tensors.values(), strict=True)]
+        experts = zip(*tensors.values(), strict=True)
+        return [dict(zip(tensors, expert, strict=True)) for expert in experts]
 
     def pieces(self, name: str) -> Iterator[Tensor]:
-        """The values: all of a plain weight, each of a quantized one's experts, or else runs of its rows."""
+        """The weight's values. A plain one comes whole, and a quantized one an expert or a run of rows at a time."""
         if state_names(self.checkpoint, name):
             parts, shape = read_codes(self.checkpoint, name)
             yield dequantize(parts, torch.float32, str(self.format))[: math.prod(shape)].view(shape)
@@ -85,27 +99,32 @@ class SavedWeights:
         for matrix in self.matrices(name):
             dtype = torch.float32 if format_of_codes(matrix) else self.dtype
             runs = (unpacked_rows(matrix, self.scheme, slice(*rows)).to(dtype) for rows in tiles(*matrix_shape(matrix)))
-            yield from runs if name.endswith(".weight") else [torch.cat(list(runs))[None]]
+            if name.endswith(".weight"):
+                yield from runs
+            else:  # `matrix` is one expert
+                yield torch.cat(list(runs))[None]
 
     def read(self, name: str) -> Tensor:
         """The whole weight."""
         pieces = list(self.pieces(name))
-        return torch.cat(pieces) if pieces[1:] else pieces[0]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 # %% ../../nbs/weights/07_saved.ipynb #851952ff
 def saved_codes(saved: SavedWeights, name: str, shape: tuple[int, ...]) -> Iterator[Parts] | None:
     """A weight's own codes as rows of the store, if it has any. All of its experts together must have `shape`."""
     if state_names(saved.checkpoint, name):
-        parts, found = read_codes(saved.checkpoint, name)
-        check_shape(name, (math.prod(found),), (math.prod(shape),))
+        parts, saved_shape = read_codes(saved.checkpoint, name)
+        check_shape(name, (math.prod(saved_shape),), (math.prod(shape),))
         return iter([parts])
     matrices = saved.matrices(name)
     if not (matrices and saved.format and format_of_codes(matrices[0]) == saved.format):
         return None
-    (n_out, n_in), order = matrix_shape(matrices[0]), column_order(matrices[0])
+    n_out, n_in = matrix_shape(matrices[0])
+    order = column_order(matrices[0])
     check_shape(name, (len(matrices) * n_out, n_in), shape)
     columns = {} if order is None else {"columns": order}
-    return (packed_rows(one, saved.scheme, slice(*rows)) | columns for one in matrices for rows in tiles(n_out, n_in))
+    runs = [slice(start, stop) for start, stop in tiles(n_out, n_in)]
+    return (packed_rows(matrix, saved.scheme, rows) | columns for matrix in matrices for rows in runs)
 
 
 def check_shape(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,13 @@ from .writer import DTYPES
 
 # %% ../../nbs/weights/02_shards.ipynb #b08c4743
 def _map_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    # Read-only: the library's own mapping is writable, and Linux refuses one that is larger than RAM.
-    safe_open(path, "numpy")  # Checks the header against the file
+    # We map the file ourselves, read-only. safetensors maps it writable, which Linux refuses if it is larger than RAM.
+    safe_open(path, "numpy")  # This only validates the header against the file
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=torch.uint8)
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = torch.frombuffer(mapping, dtype=torch.uint8)
         start = file.tell()
     header.pop("__metadata__", None)
     tensors = {}
@@ -44,8 +46,11 @@ def _map_safetensors(path: Path) -> dict[str, torch.Tensor]:
         first, last = (start + offset for offset in entry["data_offsets"])
         if entry["dtype"] not in DTYPES:
             raise Refused(f"{path} keeps {name} as {entry['dtype']}, which we cannot read. Name the 16-bit original.")
-        dtype, raw = DTYPES[entry["dtype"]], data[first:last]
-        tensors[name] = (raw.clone() if first % dtype.itemsize else raw).view(dtype).view(entry["shape"])
+        dtype = DTYPES[entry["dtype"]]
+        raw = data[first:last]
+        if first % dtype.itemsize:  # Only aligned bytes can be viewed as a wider dtype
+            raw = raw.clone()
+        tensors[name] = raw.view(dtype).view(entry["shape"])
     return tensors
 
 # %% ../../nbs/weights/02_shards.ipynb #a46a94d1
@@ -101,19 +106,20 @@ class Checkpoint:
         return self.folder / filename
 
     def fetch_shard(self, filename: str) -> Path:
-        """The path of a weight file, downloaded for the time being if it is not here."""
+        """The path of a weight file. One that is not here is downloaded, and kept until `release`."""
         if self.revision and filename in self.sizes and not (self.folder / filename).exists():
             return download_shard(self.name, self.revision, filename)
         return self.folder / filename
 
     def release(self, filenames: Iterable[str]) -> None:
-        """Give back the disk that `fetch_shard` took for these files."""
-        self._open = {}  # A mapped file keeps its space
+        """Delete what `fetch_shard` downloaded of these files."""
+        self._open = {}  # Deleting a file frees no disk space while it is mapped
         for filename in filenames:
             if self.revision and filename in self.sizes:
                 release_shard(self.revision, filename)
 
     def _index(self) -> dict[str, str] | str | None:
+        """The file of each tensor if there is an index, or else the name of the only weight file, if there is one."""
         for single in ("model.safetensors", "pytorch_model.bin"):
             if f"{single}.index.json" in self.sizes:
                 return read_json(self.fetch(f"{single}.index.json"))["weight_map"]
@@ -124,12 +130,15 @@ class Checkpoint:
     def weight_files(self) -> list[str]:
         """The files that hold weights; none if there is only a config."""
         index = self._index()
-        return [index] if isinstance(index, str) else sorted(set((index or {}).values()))
+        if isinstance(index, str):
+            return [index]
+        return sorted(set(index.values())) if index else []
 
     def locations(self) -> dict[str, str]:
         """The file that holds each tensor."""
         if not self._locations:
-            if (index := self._index()) is None:
+            index = self._index()
+            if index is None:
                 raise Refused(f"{self.name} has no model.safetensors or pytorch_model.bin. Name a model with weights.")
             self._locations = dict.fromkeys(self._tensors(index), index) if isinstance(index, str) else index
         return self._locations
@@ -140,7 +149,8 @@ class Checkpoint:
 
     def _tensors(self, filename: str) -> dict[str, torch.Tensor]:
         if filename not in self._open:
-            self._open = {filename: map_file(self.fetch_shard(filename))}  # One at a time, to unmap the last
+            # Replacing the dict unmaps the previous file
+            self._open = {filename: map_file(self.fetch_shard(filename))}
         return self._open[filename]
 
     def read(self, name: str, rows: slice | None = None, shape: tuple[int, ...] | None = None) -> torch.Tensor:
@@ -157,17 +167,23 @@ class Checkpoint:
         return tensor if rows is None else tensor[rows]
 
 # %% ../../nbs/weights/02_shards.ipynb #1a7990a5
-_SIDE_FILES = r"(generation_|adapter_|tokenizer_|(video_)?(pre)?processor_)?config\.json"
-_SIDE_FILES += r"|fsdpqlora\.json|chat_template\.(jinja|json)"
-_SIDE_FILES += r"|additional_chat_templates/[\w-]+\.jinja"
-_SIDE_FILES += r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt|.*\.tiktoken"
-_SIDE_FILES += (
-    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model|(model\.safetensors|pytorch_model\.bin)\.index\.json"
+_SIDE_FILES = "|".join(
+    [
+        r"(generation_|adapter_|tokenizer_|(video_)?(pre)?processor_)?config\.json",
+        r"fsdpqlora\.json",
+        r"chat_template\.(jinja|json)",
+        r"additional_chat_templates/[\w-]+\.jinja",
+        r"(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json",
+        r"(vocab|merges)\.txt",
+        r".*\.tiktoken",
+        r"(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model",
+        r"(model\.safetensors|pytorch_model\.bin)\.index\.json",
+    ]
 )
 
 
 def is_side_file(filename: str) -> bool:
-    """Whether a file is a config or part of a tokenizer. It goes by name, since a store's files get shared."""
+    """Whether a file is a config or part of a tokenizer. Only known names count, because stores get shared."""
     return bool(re.fullmatch(_SIDE_FILES, filename))
 
 
@@ -190,7 +206,8 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 def _from_hub(name: str, revision: str | None, marker: str) -> Checkpoint:
     try:
-        folder = Path(patiently(partial(hf_hub_download, name, marker, revision=revision, tqdm_class=Beating))).parent
+        download = partial(hf_hub_download, name, marker, revision=revision, tqdm_class=Beating)
+        folder = Path(patiently(download)).parent
     except errors.GatedRepoError:
         raise Unreachable(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, "
@@ -206,10 +223,11 @@ def _from_hub(name: str, revision: str | None, marker: str) -> Checkpoint:
     try:
         sizes = {entry.path: entry.size for entry in hub_files(name, folder.name)}
     except HubBusy:
-        if not any(name.endswith((".safetensors", ".bin")) for name in _sizes(folder)):
+        # A busy hub does not matter if the cache has weights
+        if not any(filename.endswith((".safetensors", ".bin")) for filename in _sizes(folder)):
             raise
         sizes = _sizes(folder)
-    except Exception:  # Offline, with an error that differs by HTTP client: the cache is all there is
+    except Exception:  # We are offline, so use the cache. The error's class differs between HTTP clients.
         sizes = _sizes(folder)
     checkpoint = Checkpoint(name, folder, sizes, folder.name)
     for filename in filter(is_side_file, sizes):
@@ -233,20 +251,30 @@ def in_stages(
     is_done: Callable[[str], bool] = lambda _: False,
 ) -> Iterator[list[str]]:
     """The pieces of work, grouped by the last shard that they need. Finish a group before taking the next."""
-    files = {name: sorted({checkpoint.locations()[tensor] for tensor in tensors}) for name, tensors in needs.items()}
-    stages = [list(names) for _, names in groupby(sorted(files, key=lambda n: files[n][-1]), lambda n: files[n][-1])]
+    files = {}
+    for name, tensors in needs.items():
+        files[name] = sorted({checkpoint.locations()[tensor] for tensor in tensors})
 
-    def fetch_ahead(stage: list[str]) -> None:
-        with suppress(RunFailed, OSError):  # The stage itself will try again, and report
-            for filename in sorted({file for name in stage if not is_done(name) for file in files[name]}):
+    def last_shard(name: str) -> str:
+        return files[name][-1]
+
+    def shards_of(names: Iterable[str]) -> set[str]:
+        return {file for name in names for file in files[name]}
+
+    def prefetch(stage: list[str]) -> None:
+        with suppress(RunFailed, OSError):  # The stage itself will try again, and report the error
+            for filename in sorted(shards_of(name for name in stage if not is_done(name))):
                 checkpoint.fetch_shard(filename)
 
+    stages = [list(names) for _, names in groupby(sorted(files, key=last_shard), last_shard)]
     for index, stage in enumerate(stages):
-        fetch_ahead(stage)
-        ahead = threading.Thread(target=fetch_ahead, args=(sum(stages[index + 1 : index + 2], []),), daemon=True)
+        later_stages = stages[index + 1 :]
+        next_stage = later_stages[0] if later_stages else []
+        prefetch(stage)
+        ahead = threading.Thread(target=prefetch, args=(next_stage,), daemon=True)
         ahead.start()
         yield stage
-        later = {file for names in stages[index + 1 :] for name in names for file in files[name]}
-        checkpoint.release({file for name in stage for file in files[name]} - later)
+        still_needed = shards_of(chain.from_iterable(later_stages))
+        checkpoint.release(shards_of(stage) - still_needed)
         ahead.join()
     checkpoint.release(checkpoint.weight_files())

@@ -47,16 +47,20 @@ def _side_files(checkpoint: Checkpoint) -> list[str]:
 
 
 def _keyed_files(checkpoint: Checkpoint) -> list[Path]:
-    # Stored runs name their store by this key, so the rule must not change
-    endings, words = (".json", ".txt", ".model", ".jinja", ".tiktoken"), ("config", "token", "template")
-    texts = [
-        name for name in checkpoint.sizes if name.endswith(endings) and not name.startswith(".") and "/" not in name
-    ]
-    configs = sorted(name for name in texts if any(word in name for word in words) and not name.endswith(".index.json"))
+    """The files whose content names a local model's store. Saved runs refer to that name, so this must not change."""
+
+    def is_config(name: str) -> bool:
+        if name.startswith(".") or "/" in name or name.endswith(".index.json"):
+            return False
+        is_text = name.endswith((".json", ".txt", ".model", ".jinja", ".tiktoken"))
+        return is_text and any(word in name for word in ("config", "token", "template"))
+
+    configs = sorted(filter(is_config, checkpoint.sizes))
     return [checkpoint.folder / name for name in (*configs, *checkpoint.weight_files())]
 
 
 def _memo(checkpoint: Checkpoint) -> Path:
+    """Where the hash of a local model is cached. Touching any of its files changes this path."""
     stats = [(path, path.stat()) for path in _keyed_files(checkpoint) if path.exists()]
     seen = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     return home() / "digests" / xxhash.xxh3_128_hexdigest(json.dumps(seen).encode())
@@ -65,9 +69,11 @@ def _memo(checkpoint: Checkpoint) -> Path:
 def known_store(checkpoint: Checkpoint, format: str = "nf4") -> Path | None:
     """Where the checkpoint's store is or will be, if that is known without reading its weights."""
     if "store.json" in checkpoint.sizes:
-        if (found := Store(checkpoint.folder).format) != format:
+        stored_format = Store(checkpoint.folder).format
+        if stored_format != format:
             raise Refused(
-                f"Only the {found} store of {checkpoint.name} is here, not its {format} one. Name the model itself."
+                f"Only the {stored_format} store of {checkpoint.name} is here, not its {format} one. "
+                "Name the model itself."
             )
         return checkpoint.folder
     key = checkpoint.revision
@@ -79,10 +85,12 @@ def known_store(checkpoint: Checkpoint, format: str = "nf4") -> Path | None:
 
 def store_path(checkpoint: Checkpoint, format: str = "nf4") -> Path:
     """Where the checkpoint's store is or will be."""
-    while not (path := known_store(checkpoint, format)):
+    path = known_store(checkpoint, format)
+    while not path:  # It repeats only if a file changed while it was hashed
         memo = _memo(checkpoint)
         memo.parent.mkdir(parents=True, exist_ok=True)
         write_record(memo, {"format": 1, "key": digest(*_keyed_files(checkpoint))})
+        path = known_store(checkpoint, format)
     return path
 
 # %% ../../nbs/weights/08_store.ipynb #839290da
@@ -112,71 +120,110 @@ def row_pieces(tensor: Tensor, size: int = TILE) -> Iterator[Tensor]:
 
 def source_shape(slot: Slot, sources: list[str]) -> tuple[int, ...]:
     """The shape of each of the checkpoint's tensors that, end to end, make up `slot`."""
-    return slot.shape if len(sources) == 1 else (slot.matrix[0] // len(sources), slot.matrix[1])
+    if len(sources) == 1:
+        return slot.shape
+    n_out, n_in = slot.matrix
+    return n_out // len(sources), n_in
 
 # %% ../../nbs/weights/08_store.ipynb #418377ed
-Converter = Callable[[SavedWeights], Iterator[Tensor]]  # Gives a tensor that is not simply its sources, end to end
+# Yields the values of a slot that is not simply the concatenation of its sources
+Converter = Callable[[SavedWeights], Iterator[Tensor]]
 
 
 def saved_pieces(
     saved: SavedWeights, sources: list[str], slot: Slot, convert: Converter | None = None
 ) -> Iterator[Tensor]:
     """A slot's values in the checkpoint, cut along the first dimension."""
-    shape, size = slot.shape if convert else source_shape(slot, sources), 0
-    for piece in convert(saved) if convert else chain.from_iterable(map(saved.pieces, sources)):
-        if piece.shape[1:] != shape[1:] or (size := size + piece.numel()) > math.prod(slot.shape):
+    if convert:
+        shape = slot.shape
+        pieces = convert(saved)
+    else:
+        shape = source_shape(slot, sources)
+        pieces = chain.from_iterable(map(saved.pieces, sources))
+    n_values = 0
+    for piece in pieces:
+        n_values += piece.numel()
+        if piece.shape[1:] != shape[1:] or n_values > math.prod(slot.shape):
             check_shape(sources[0], piece.shape, shape)
         yield piece
-    check_shape(sources[0], (size // math.prod(slot.shape[1:]), *slot.shape[1:])[: len(slot.shape)], slot.shape)
+    n_rows = n_values // math.prod(slot.shape[1:])
+    total_shape = (n_rows, *slot.shape[1:]) if slot.shape else ()
+    check_shape(sources[0], total_shape, slot.shape)
 
 # %% ../../nbs/weights/08_store.ipynb #7ba9a61b
 def _quantized(pieces: Iterator[Tensor], slot: Slot, format: str, device: str) -> Iterator[Parts]:
-    is_whole = len(slot.shape) == 2 and (slot.transposed or not FORMATS[format].piecewise)
-    for piece in [torch.cat(list(pieces))] if is_whole else pieces:
+    """The parts of a slot's values, a run of rows at a time."""
+    needs_whole_matrix = len(slot.shape) == 2 and (slot.transposed or not FORMATS[format].piecewise)
+    if needs_whole_matrix:
+        pieces = iter([torch.cat(list(pieces))])
+    run_size = 2**25 if device == "cuda" else 2**17
+    for piece in pieces:
         if not piece.is_floating_point():
             raise Refused(f"A weight is already quantized, to {piece.dtype}. Name the model's 16-bit original.")
-        for matrix in piece if piece.ndim == 3 else [piece]:
-            matrix = matrix.T if slot.transposed else matrix
-            runs = row_pieces(matrix, 2**25 if device == "cuda" else 2**17) if FORMATS[format].piecewise else [matrix]
-            # bf16 holds every FP8 value
-            yield from (quantize(run.to(device, torch.bfloat16 if run.itemsize == 1 else None), format) for run in runs)
+        matrices = piece if piece.ndim == 3 else [piece]
+        for matrix in matrices:
+            if slot.transposed:
+                matrix = matrix.T
+            runs = row_pieces(matrix, run_size) if FORMATS[format].piecewise else [matrix]
+            dtype = torch.bfloat16 if matrix.itemsize == 1 else None  # bf16 holds every FP8 value
+            yield from (quantize(run.to(device, dtype), format) for run in runs)
 
 
 def _encoded(
     saved: SavedWeights, sources: list[str], slot: Slot, convert: Converter | None, format: str, device: str
 ) -> Iterator[Parts]:
-    shape = slot.matrix[0] // len(sources), slot.matrix[1]
+    """A slot's parts: the checkpoint's own codes if it has any, or else newly quantized ones."""
+    n_out, n_in = slot.matrix
+    shape = n_out // len(sources), n_in
     if not convert and saved_codes(saved, sources[0], shape) is not None:
         return chain.from_iterable(saved_codes(saved, source, shape) or () for source in sources)
-    # What a 4-bit checkpoint left in 16 bits was left so on purpose. But bitsandbytes cannot quantize experts
-    is_left = saved.format in PUBLISHED or saved.format and len(slot.shape) == 2
-    return _quantized(saved_pieces(saved, sources, slot, convert), slot, "plain" if is_left else format, device)
+    # A weight that a 4-bit checkpoint left in 16 bits stays so, since its publisher chose that. The exception is the
+    # experts of a bitsandbytes checkpoint, which are in 16 bits only because it cannot quantize them.
+    if saved.format in PUBLISHED or (saved.format and len(slot.shape) == 2):
+        format = "plain"
+    return _quantized(saved_pieces(saved, sources, slot, convert), slot, format, device)
 
 # %% ../../nbs/weights/08_store.ipynb #e07181ef
+def _codes_then_scales(runs: Iterator[Parts], specs: Specs) -> Iterator[Tensor]:
+    """The codes of each run as it comes, and then the scales of all of them, which is their order in the file."""
+    if "scales" not in specs:
+        yield from (parts["codes"] for parts in runs)
+        return
+    # We fill one buffer. Thousands of small ones, among the freed temporaries, would pin gigabytes of heap.
+    dtype, shape = specs["scales"]
+    scales = torch.empty(shape, dtype=dtype)
+    start = 0
+    for parts in runs:
+        yield parts["codes"]
+        stop = start + len(parts["scales"])
+        scales[start:stop] = parts["scales"]
+        start = stop
+    yield scales
+
+
 def _stored_form(
     saved: SavedWeights, sources: list[str], slot: Slot, convert: Converter | None, format: str, device: str
 ) -> tuple[Specs, Iterator[Tensor]]:
+    """The specs and the pieces that `write_tensors` needs for a slot's file. The first piece tells us the dtypes."""
     if not slot.quantized:
-        head = next(values := saved_pieces(saved, sources, slot, convert))
+        values = saved_pieces(saved, sources, slot, convert)
+        head = next(values)
         return {"values": (head.dtype, slot.shape)}, chain.from_iterable(map(row_pieces, chain([head], values)))
-    first = next(encoded := _encoded(saved, sources, slot, convert, format, device))
-    rows, n_rows = {name: part for name, part in first.items() if name != "columns"}, group_count(math.prod(slot.shape))
-    spare = {name: part.new_zeros(SPARE_ROWS, *part.shape[1:]) for name, part in rows.items()}
-    specs: Specs = {name: (part.dtype, (n_rows + SPARE_ROWS, *part.shape[1:])) for name, part in rows.items()}
-    columns = [first["columns"]] if "columns" in first else []
-    if columns and sources[1:]:
+    encoded = _encoded(saved, sources, slot, convert, format, device)
+    first = next(encoded)
+    n_rows = group_count(math.prod(slot.shape)) + SPARE_ROWS
+    specs: Specs = {}
+    spare = {}
+    for name, part in first.items():
+        if name != "columns":
+            specs[name] = part.dtype, (n_rows, *part.shape[1:])
+            spare[name] = part.new_zeros(SPARE_ROWS, *part.shape[1:])
+    pieces = _codes_then_scales(chain([first], encoded, [spare]), specs)
+    if "columns" not in first:
+        return specs, pieces
+    if len(sources) > 1:
         raise Refused("This checkpoint's experts each have their columns in another order. Name one without act-order.")
-
-    def pieces() -> Iterator[Tensor]:
-        # One buffer: thousands of small ones, among the freed temporaries, would keep gigabytes of heap held
-        scales, done = torch.empty(specs["scales"][1], dtype=specs["scales"][0]) if "scales" in specs else None, 0
-        for parts in chain([first], encoded, [spare]):
-            yield parts["codes"]
-            if scales is not None:
-                scales[done : (done := done + len(parts["scales"]))] = parts["scales"]
-        yield from [] if scales is None else [scales]
-
-    return ({"columns": (torch.int64, slot.matrix[1:])} if columns else {}) | specs, chain(columns, pieces())
+    return {"columns": (torch.int64, slot.matrix[1:])} | specs, chain([first["columns"]], pieces)
 
 # %% ../../nbs/weights/08_store.ipynb #e78271ee
 _MANIFEST_SHAPE = {"source": str, "revision": str | None, "quantization": str, "tensors": [str], "files": dict | None}
@@ -186,7 +233,8 @@ class Store:
     """A finished store."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest = path, read_versioned(path / "store.json", STORE_FORMAT, _MANIFEST_SHAPE)
+        self.path = path
+        self.manifest = read_versioned(path / "store.json", STORE_FORMAT, _MANIFEST_SHAPE)
         self.format = self.manifest["quantization"].partition("-")[0]
 
     def read(self, name: str) -> dict[str, Tensor]:
@@ -209,8 +257,8 @@ def _stamp(file: Path) -> Path:
     return home() / "digests" / "sound" / xxhash.xxh3_64_hexdigest(repr(seen).encode())
 
 
-def _note_sound(file: Path) -> None:
-    with suppress(OSError):  # It will only be checked again
+def _mark_verified(file: Path) -> None:
+    with suppress(OSError):  # Without its stamp, the file is only checked again
         _stamp(file).parent.mkdir(parents=True, exist_ok=True)
         _stamp(file).touch()
 
@@ -221,26 +269,32 @@ def _is_readable(file: Path) -> bool:
     return False
 
 
-def _is_sound(file: Path, has_seals: bool, reread: bool = False) -> bool:
+def _is_intact(file: Path, has_checksums: bool, reread: bool = False) -> bool:
     if not file.is_file():
         return False
     if _stamp(file).exists() and not reread:
         return True
-    if holds := seal_holds(file):
-        _note_sound(file)
-    elif holds is None and not has_seals:  # From a release before seals
+    matches = seal_holds(file)
+    if matches:
+        _mark_verified(file)
+        return True
+    if matches is None and not has_checksums:  # The store is from a release that wrote no checksums
         return _is_readable(file)
-    else:
-        _stamp(file).unlink(missing_ok=True)
-    return bool(holds)
+    _stamp(file).unlink(missing_ok=True)
+    return False
 
 
-def _has_seals(path: Path) -> bool:
+def _has_checksums(path: Path) -> bool:
     with suppress(Damaged):
         return bool(Store(path).manifest.get("sealed"))
     return True
 
 # %% ../../nbs/weights/08_store.ipynb #b2367ee2
+def _natural_order(name: str) -> str:
+    """A sort key that puts layer 2 before layer 10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
+
+
 def damaged_files(path: Path, reread: bool = False) -> Iterator[Path]:
     """A store's files that are missing or wrong. Tensors that look untouched are read only if `reread`."""
     try:
@@ -249,22 +303,25 @@ def damaged_files(path: Path, reread: bool = False) -> Iterator[Path]:
         yield path / "store.json"
         return
     for name, expected in manifest.get("files", {"config.json": None}).items():
-        if not (found := file_digest(path / name)) or expected not in (None, found):
+        actual = file_digest(path / name)
+        if not actual or expected not in (None, actual):
             yield path / name
-    for name in sorted(manifest["tensors"], key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(6), name)):
-        if not _is_sound(_tensor_file(path, name), bool(manifest.get("sealed")), reread):
+    for name in sorted(manifest["tensors"], key=_natural_order):
+        if not _is_intact(_tensor_file(path, name), bool(manifest.get("sealed")), reread):
             yield _tensor_file(path, name)
 
 
 def is_whole(path: Path | None) -> bool:
-    """Whether `path` is a store with nothing left to build or mend."""
+    """Whether `path` is a store with nothing left to build or rebuild."""
     return path is not None and not any(damaged_files(path))
 
 # %% ../../nbs/weights/08_store.ipynb #ece6a447
 def _try_to_write(
     path: Path, is_stored: Callable[[], bool], form: Callable[[], tuple[Specs, Iterator[Tensor]]]
 ) -> None:
+    """Write one tensor's file, unless another process is writing it or has just done so."""
     part = path.with_suffix(".part")
+    # Create the file without truncating it, since another process may hold its lock
     with open(part, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as file:
         if not try_lock(file):
             return
@@ -274,9 +331,30 @@ def _try_to_write(
         file.truncate(0)
         write_tensors(file, *form(), sealed=True)
         part.replace(path)
-        _note_sound(path)
+        _mark_verified(path)
 
 # %% ../../nbs/weights/08_store.ipynb #5ee4639f
+def _write_manifest(path: Path, checkpoint: Checkpoint, tensors: list[str], format: str, has_checksums: bool) -> None:
+    for filename in _side_files(checkpoint):
+        (path / filename).parent.mkdir(exist_ok=True)
+        with written_aside(path / filename) as aside:
+            shutil.copyfile(checkpoint.folder / filename, aside)
+    # A store from an earlier release has a copy of every text file beside the model, which may be private
+    for filename in checkpoint.sizes:
+        if not is_side_file(filename) and filename != "store.json":
+            (path / filename).unlink(missing_ok=True)
+    manifest = {
+        "format": STORE_FORMAT,
+        "source": checkpoint.name,
+        "revision": checkpoint.revision,
+        "quantization": f"{format}-{GROUP}",
+        "tensors": tensors,
+        "files": {filename: file_digest(path / filename) for filename in _side_files(checkpoint)},
+        "sealed": has_checksums,
+    }
+    write_record(path / "store.json", manifest)
+
+# %% ../../nbs/weights/08_store.ipynb #721e8f4d
 def build_store(
     checkpoint: Checkpoint,
     slots: dict[str, Slot],  # What the model needs
@@ -286,14 +364,15 @@ def build_store(
     converters: dict[str, Converter] | None = None,  # For the slots that need one
 ) -> Store:
     """Write whatever the store still lacks, and wait for what others are writing."""
-    path, size_seen, done = store_path(checkpoint, format), 0, 0
+    path = store_path(checkpoint, format)
     (path / "tensors").mkdir(parents=True, exist_ok=True)
-    total, has_seals = sum(math.prod(slot.shape) for slot in slots.values()), _has_seals(path)
-    saved, converters = SavedWeights(checkpoint), converters or {}
+    has_checksums = _has_checksums(path)
+    saved = SavedWeights(checkpoint)
+    converters = converters or {}
     needs = {name: saved.files_tensors(sources[name]) for name in slots}
 
     def is_stored(name: str) -> bool:
-        return _is_sound(_tensor_file(path, name), has_seals)
+        return _is_intact(_tensor_file(path, name), has_checksums)
 
     def try_to_store(name: str) -> None:
         if not is_stored(name):
@@ -303,6 +382,9 @@ def build_store(
                 partial(_stored_form, saved, sources[name], slots[name], converters.get(name), format, device),
             )
 
+    total = sum(math.prod(slot.shape) for slot in slots.values())
+    done = 0
+    last_size = 0
     for stage in in_stages(checkpoint, needs, is_stored):
         for name in stage:
             heartbeat(done=done / total)
@@ -311,24 +393,17 @@ def build_store(
         while not all(map(is_stored, stage)):
             for name in stage:  # Its writer may have been killed
                 try_to_store(name)
-            if size_seen != (size_seen := folder_bytes(path)):
-                heartbeat()  # Another's progress is ours too
+            size = folder_bytes(path)
+            if size != last_size:  # Another process is making progress, so we are not hung
+                heartbeat()
+            last_size = size
             time.sleep(0.05)
-    for filename in _side_files(checkpoint):
-        (path / filename).parent.mkdir(exist_ok=True)
-        with written_aside(path / filename) as aside:
-            shutil.copyfile(checkpoint.folder / filename, aside)
-    source = {"source": checkpoint.name, "revision": checkpoint.revision, "quantization": f"{format}-{GROUP}"}
-    for stray in (name for name in checkpoint.sizes if not is_side_file(name) and name != "store.json"):
-        (path / stray).unlink(missing_ok=True)  # An earlier release copied every text file beside the model
-    files = {filename: file_digest(path / filename) for filename in _side_files(checkpoint)}
-    proofs = {"files": files, "sealed": has_seals}
-    write_record(path / "store.json", {"format": STORE_FORMAT, **source, "tensors": sorted(slots), **proofs})
+    _write_manifest(path, checkpoint, sorted(slots), format, has_checksums)
     return Store(path)
 
 # %% ../../nbs/weights/08_store.ipynb #1b1ffdae
 def _stores_of(name: str, formats: Sequence[str]) -> Iterator[Store | Path]:
-    """The stores that were built from `name`, newest first. Of one that cannot say, its manifest."""
+    """The stores that were built from `name`, newest first, and the path of any manifest that cannot be read."""
     for manifest in sorted(home().glob("stores/*/store.json"), key=lambda path: -path.stat().st_mtime):
         try:
             store = Store(manifest.parent)
@@ -340,13 +415,20 @@ def _stores_of(name: str, formats: Sequence[str]) -> Iterator[Store | Path]:
 
 # %% ../../nbs/weights/08_store.ipynb #da962519
 def _content(checkpoint: Checkpoint, revision: str) -> dict[str, str]:
-    entries = hub_files(checkpoint.name, revision)
-    return {e.path: e.blob_id for e in entries if is_side_file(e.path) or e.path in checkpoint.weight_files()}
+    """The hub's hash of each weight, config and tokenizer file at `revision`."""
+    return {
+        entry.path: entry.blob_id
+        for entry in hub_files(checkpoint.name, revision)
+        if is_side_file(entry.path) or entry.path in checkpoint.weight_files()
+    }
 
 
 def _at_stored_commit(checkpoint: Checkpoint, formats: Sequence[str]) -> Checkpoint:
+    """`checkpoint`, moved to a commit that has the same files and already has a store, if there is one."""
     stored = [store.manifest["revision"] for store in _stores_of(checkpoint.name, formats) if isinstance(store, Store)]
-    for revision in filter(None, stored * (checkpoint.revision not in stored)):
+    if checkpoint.revision in stored:
+        return checkpoint
+    for revision in filter(None, stored):
         with suppress(Exception):  # That commit is gone, or we are offline: the newest will do
             content = _content(checkpoint, revision)
             if all(content.values()) and content == _content(checkpoint, str(checkpoint.revision)):
@@ -355,12 +437,23 @@ def _at_stored_commit(checkpoint: Checkpoint, formats: Sequence[str]) -> Checkpo
 
 # %% ../../nbs/weights/08_store.ipynb #638d1ec2
 def _open_store(path: Path) -> Checkpoint:
-    for file in damaged_files(path):
+    file = next(damaged_files(path), None)
+    if file is not None:
         raise Damaged(
             f"{file} is missing or damaged, and the model that it was made of is not here. "
             "Name that model with --model_name, and the store is mended; or copy the store again."
         )
     return replace(open_checkpoint(path), name=Store(path).manifest["source"])
+
+
+def _hints_of_broken_stores(stores: list[Store | Path]) -> str:
+    """Lines for an error, which name up to three stores whose manifest is unreadable or missing."""
+    manifests = [store for store in stores if isinstance(store, Path)]
+    for tensors in home().glob("stores/*/tensors"):
+        manifest = tensors.parent / "store.json"
+        if not manifest.exists():
+            manifests.append(manifest)
+    return "".join(f"\nIf this was its store, {path} is missing or damaged." for path in manifests[:3])
 
 
 def open_model(
@@ -370,7 +463,8 @@ def open_model(
     store: str | None = None,  # The name of the store to use if the model is gone
 ) -> Checkpoint:
     """The checkpoint called `name`, or else the store that was made of it."""
-    if (folder := user_path(name)).joinpath("store.json").exists() or any(folder.glob("tensors/*.safetensors")):
+    folder = user_path(name)
+    if (folder / "store.json").exists() or any(folder.glob("tensors/*.safetensors")):
         return _open_store(folder)
     try:
         checkpoint = open_checkpoint(name, revision)
@@ -378,16 +472,10 @@ def open_model(
         if store and (home() / "stores" / store).is_dir():
             return _open_store(home() / "stores" / store)
         stores = list(_stores_of(name, formats))
-        for found in stores:
-            if isinstance(found, Store) and revision in (None, found.manifest["revision"]):
-                return _open_store(found.path)
-        unread = [found for found in stores if isinstance(found, Path)]
-        unread += [
-            path.parent / "store.json"
-            for path in home().glob("stores/*/tensors")
-            if not (path.parent / "store.json").exists()
-        ]
-        raise type(error)(
-            f"{error}" + "".join(f"\nIf this was its store, {path} is missing or damaged." for path in unread[:3])
-        ) from None
-    return _at_stored_commit(checkpoint, formats) if checkpoint.revision and not revision else checkpoint
+        for candidate in stores:
+            if isinstance(candidate, Store) and revision in (None, candidate.manifest["revision"]):
+                return _open_store(candidate.path)
+        raise type(error)(f"{error}{_hints_of_broken_stores(stores)}") from None
+    if checkpoint.revision and not revision:
+        return _at_stored_commit(checkpoint, formats)
+    return checkpoint

@@ -17,41 +17,55 @@ from ..kernels.formats import GROUP, Parts, as_scale, dequantize
 
 # %% ../../nbs/weights/06_unpacking.ipynb #6fb751cc
 def unpack(words: Tensor, bits: int) -> Tensor:
-    """The fields of each row's words, lowest first."""
+    """The `bits`-wide integers that each row's 32-bit words hold, lowest bits first."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)
-    return (words[..., None] >> shifts & 2**bits - 1).flatten(1).to(torch.uint8)
+    mask = 2**bits - 1
+    return ((words[..., None] >> shifts) & mask).flatten(1).to(torch.uint8)
 
 # %% ../../nbs/weights/06_unpacking.ipynb #5ea41076
 def _is_awq(tensors: Parts) -> bool:
     return tensors["qweight"].shape[1] != tensors["scales"].shape[1]
 
 
-def _awq(words: Tensor, rows: slice) -> Tensor:
-    fields = unpack(words[:, rows.start // 8 : -(-rows.stop // 8)], 4)
+def _unpack_awq(words: Tensor, rows: slice) -> Tensor:
+    """Some rows of a matrix that AWQ saved transposed, with eight rows to a word."""
+    fields = unpack(words[:, rows.start // 8 : math.ceil(rows.stop / 8)], 4)
+    # A word holds its rows in the order 0, 2, 4, 6, 1, 3, 5, 7
     return fields.unflatten(1, (-1, 2, 4)).mT.flatten(1).T
 
 
 def _integers(tensors: Parts, scheme: dict[str, Any], rows: slice) -> tuple[Tensor, Tensor, Tensor]:
     """Some rows' integers, and the scale and the zero point of each of their groups."""
-    (n_out, n_in), bits = matrix_shape(tensors), bits_of(tensors)
-    if "weight_packed" in tensors:
-        scales, zeros = tensors["weight_scale"].expand(n_out, -1)[rows], tensors.get("weight_zero_point")
-        zeros = torch.full_like(scales, 2 ** (bits - 1)) if zeros is None else unpack(zeros.T, bits).T[:n_out][rows]
+    n_out, n_in = matrix_shape(tensors)
+    bits = bits_of(tensors)
+    if "weight_packed" in tensors:  # compressed-tensors
+        scales = tensors["weight_scale"].expand(n_out, -1)[rows]
+        if "weight_zero_point" in tensors:
+            zeros = unpack(tensors["weight_zero_point"].T, bits).T[:n_out][rows]
+        else:
+            zeros = torch.full_like(scales, 2 ** (bits - 1))
         return unpack(tensors["weight_packed"][rows], bits)[:, :n_in], scales, zeros
+    scales = tensors["scales"].T[rows]
     if _is_awq(tensors):
-        return _awq(tensors["qweight"], rows), tensors["scales"].T[rows], _awq(tensors["qzeros"], rows)
-    ones = sum(1 << shift for shift in range(0, 32, bits)) * (scheme.get("checkpoint_format") != "gptq_v2")
-    zeros = unpack(tensors["qzeros"] + ones, bits).T
-    return unpack(tensors["qweight"].T[rows], bits), tensors["scales"].T[rows], zeros[rows]
+        return _unpack_awq(tensors["qweight"], rows), scales, _unpack_awq(tensors["qzeros"], rows)
+    packed_zeros = tensors["qzeros"]
+    if scheme.get("checkpoint_format") != "gptq_v2":
+        one_in_each_field = sum(1 << shift for shift in range(0, 32, bits))
+        packed_zeros = packed_zeros + one_in_each_field
+    zeros = unpack(packed_zeros, bits).T[rows]
+    return unpack(tensors["qweight"].T[rows], bits), scales, zeros
 
 # %% ../../nbs/weights/06_unpacking.ipynb #b49133ce
 def bits_of(tensors: Parts) -> int:
     """The bits of one weight."""
     if "qweight" in tensors:
         return 32 * tensors["qzeros"].shape[1] // tensors["scales"].shape[1]
-    if (packed := tensors.get("weight_packed")) is None:
+    packed = tensors.get("weight_packed")
+    if packed is None:
         return 8 * tensors["weight"].itemsize
-    return 4 if packed.dtype == torch.uint8 else 32 * packed.shape[1] // int(tensors["weight_shape"][1])
+    if packed.dtype == torch.uint8:  # Two 4-bit floats to a byte
+        return 4
+    return 32 * packed.shape[1] // int(tensors["weight_shape"][1])
 
 
 def matrix_shape(tensors: Parts) -> tuple[int, ...]:
@@ -59,11 +73,12 @@ def matrix_shape(tensors: Parts) -> tuple[int, ...]:
     if "qweight" in tensors:
         per_word = 1 if _is_awq(tensors) else 32 // bits_of(tensors)
         return tensors["scales"].shape[1], per_word * len(tensors["qweight"])
-    if (packed := tensors.get("weight_packed")) is None:
+    packed = tensors.get("weight_packed")
+    if packed is None:
         return tuple(tensors["weight"].shape)
-    return (
-        (len(packed), 2 * packed.shape[1]) if packed.dtype == torch.uint8 else tuple(tensors["weight_shape"].tolist())
-    )
+    if packed.dtype == torch.uint8:
+        return len(packed), 2 * packed.shape[1]
+    return tuple(tensors["weight_shape"].tolist())
 
 
 def format_of_codes(tensors: Parts) -> str | None:
@@ -74,47 +89,72 @@ def format_of_codes(tensors: Parts) -> str | None:
 
 # %% ../../nbs/weights/06_unpacking.ipynb #29946fda
 def column_order(tensors: Parts) -> Tensor | None:
-    """The columns in the order of their groups; None if that is how they are."""
+    """The column indices, sorted by group; None if the columns are in that order already."""
     groups = tensors.get("g_idx", tensors.get("weight_g_idx"))
     if groups is None or bool((groups.diff() >= 0).all()):
         return None
-    if len(groups.bincount()[:-1].unique()) > 1:
+    group_sizes = groups.bincount()[:-1]  # The last group may be smaller
+    if len(group_sizes.unique()) > 1:
         raise Refused("This checkpoint's groups of columns differ in size. Name its 16-bit original.")
     return groups.argsort(stable=True)
 
 # %% ../../nbs/weights/06_unpacking.ipynb #11af2519
 def _spread(scales: Tensor, length: int, size: int | None = None, unit: int = 1) -> Tensor:
     """One scale for every `unit` of the `length` weights along the last dimension. A group has `size` weights."""
-    count = scales.shape[-1]
-    if not size or -(-length // size) != count:  # Groups that do not divide the length are a power of two wide
-        size = length // count if length % count == 0 else 2 ** math.ceil(math.log2(length / count))
+    n_groups = scales.shape[-1]
+    if not size or math.ceil(length / size) != n_groups:
+        size = length // n_groups
+        if length % n_groups:  # Groups that do not divide the length are a power of two wide
+            size = 2 ** math.ceil(math.log2(length / n_groups))
     return scales[..., torch.arange(0, length, unit) // size]
 
 
 def _in_rows(values: Tensor, width: int) -> Tensor:
+    """`values`, padded with zeros and cut into rows of `width`."""
     return nn.functional.pad(values.flatten(), (0, -values.numel() % width)).view(-1, width)
 
 # %% ../../nbs/weights/06_unpacking.ipynb #fa2467f2
+def _packed_floats(tensors: Parts, format: str | None, rows: slice) -> Parts:
+    """`packed_rows` for NVFP4 and MXFP4, whose codes are already two to a byte."""
+    scales = tensors["weight_scale"][rows]
+    if format == "nvfp4":
+        scales = _in_rows(scales.float() / tensors["weight_global_scale"], 4)
+    else:
+        scales = _in_rows(scales.view(torch.uint8), 2)
+    return {"codes": _in_rows(tensors["weight_packed"][rows], GROUP // 2), "scales": scales}
+
+
 def packed_rows(tensors: Parts, scheme: dict[str, Any], rows: slice) -> Parts:
     """Some rows of a 4-bit matrix as the store keeps them, in `column_order`. They start at a multiple of 64."""
-    if (format := format_of_codes(tensors)) != "int4":
-        scales = tensors["weight_scale"][rows]
-        scales = scales.float() / tensors["weight_global_scale"] if format == "nvfp4" else scales.view(torch.uint8)
-        codes = _in_rows(tensors["weight_packed"][rows], GROUP // 2)
-        return {"codes": codes, "scales": _in_rows(scales, 4 if format == "nvfp4" else 2)}
+    format = format_of_codes(tensors)
+    if format != "int4":
+        return _packed_floats(tensors, format, rows)
     levels, scales, zeros = _integers(tensors, scheme, rows)
-    levels, n_in = levels if (order := column_order(tensors)) is None else levels[:, order], levels.shape[1]
-    unit = math.gcd(GROUP, n_in, n_in // scales.shape[1] if n_in % scales.shape[1] == 0 else 32)
-    both = [_in_rows(_spread(part.to(scales), n_in, unit=unit), GROUP // unit) for part in (scales, zeros)]
+    order = column_order(tensors)
+    if order is not None:
+        levels = levels[:, order]
+    n_in = levels.shape[1]
+    n_groups = scales.shape[1]
+    group_size = n_in // n_groups if n_in % n_groups == 0 else 32
+    # So many weights always lie in one row of codes, one row of the matrix and one group, and can share a scale
+    unit = math.gcd(GROUP, n_in, group_size)
+    row_scales = _in_rows(_spread(scales, n_in, unit=unit), GROUP // unit)
+    row_zeros = _in_rows(_spread(zeros.to(scales), n_in, unit=unit), GROUP // unit)
     levels = _in_rows(levels, GROUP)
-    return {"codes": levels[:, ::2] | levels[:, 1::2] << 4, "scales": torch.stack(both, dim=2)}
+    codes = levels[:, ::2] | (levels[:, 1::2] << 4)
+    return {"codes": codes, "scales": torch.stack([row_scales, row_zeros], dim=2)}
 
 # %% ../../nbs/weights/06_unpacking.ipynb #8489999b
 def _scaled_rows(tensors: Parts, scheme: dict[str, Any], rows: slice) -> Tensor:
-    (n_out, n_in), (height, width) = tensors["weight"].shape, scheme.get("weight_block_size") or (None, None)
+    """Some rows of an 8-bit matrix, in float32."""
+    n_out, n_in = tensors["weight"].shape
+    block_height, block_width = scheme.get("weight_block_size") or (None, None)
 
     def spread(part: Tensor) -> Tensor:
-        return _spread(_spread(part.view(len(part) if part.ndim else 1, -1).T, n_out, height).T[rows], n_in, width)
+        """A value for each weight of `rows`, from one for each block."""
+        per_block = part.view(len(part) if part.ndim else 1, -1)
+        per_row = _spread(per_block.T, n_out, block_height).T[rows]
+        return _spread(per_row, n_in, block_width)
 
     zeros = spread(tensors["weight_zero_point"].float()) if "weight_zero_point" in tensors else 0
     return (tensors["weight"][rows].float() - zeros) * spread(as_scale(tensors["weight_scale"]))
@@ -124,11 +164,15 @@ def unpacked_rows(tensors: Parts, scheme: dict[str, Any], rows: slice) -> Tensor
     """Some rows of any published matrix, in float32."""
     if "weight" in tensors:
         return _scaled_rows(tensors, scheme, rows)
-    n_in, order = matrix_shape(tensors)[1], column_order(tensors)
-    if format := format_of_codes(tensors):
+    n_in = matrix_shape(tensors)[1]
+    order = column_order(tensors)
+    format = format_of_codes(tensors)
+    if format:
         flat = dequantize(packed_rows(tensors, scheme, rows), torch.float32, format)
         values = flat[: (rows.stop - rows.start) * n_in].view(-1, n_in)
     else:
         levels, scales, zeros = (part.float() for part in _integers(tensors, scheme, rows))
-        values = ((levels if order is None else levels[:, order]) - _spread(zeros, n_in)) * _spread(scales, n_in)
+        if order is not None:
+            levels = levels[:, order]
+        values = (levels - _spread(zeros, n_in)) * _spread(scales, n_in)
     return values if order is None else values[:, order.argsort()]

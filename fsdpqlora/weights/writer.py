@@ -19,24 +19,40 @@ import xxhash
 from ..ranks import heartbeat
 
 # %% ../../nbs/weights/00_writer.ipynb #5ae1aba2
-DTYPES = {"U8": torch.uint8, "BOOL": torch.bool, "I32": torch.int32, "I64": torch.int64, "F64": torch.float64}
-DTYPES |= {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
-DTYPES |= {"I8": torch.int8, "I16": torch.int16, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64}
-DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
-_SEAL = b'{"__metadata__": {"digest": "'  # How a sealed file's header starts; 32 hex digits follow
+# A file with a checksum has a header that starts with this text. The checksum's 32 hex digits follow.
+_CHECKSUM_PREFIX = b'{"__metadata__": {"digest": "'
 
 
 def header_of(specs: Specs, sealed: bool = False) -> tuple[bytes, int]:
-    """What a safetensors file starts with, and the bytes of values that must follow."""
+    """The header of a safetensors file, and how many bytes of values must follow it."""
     header: dict[str, dict] = {"__metadata__": {"digest": "0" * 32} if sealed else {"format": "pt"}}
     end = 0
     for name, (dtype, shape) in specs.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end += math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-(len(text) + 8) % 64)  # Aligned values can be mapped with no copy
@@ -45,23 +61,28 @@ def header_of(specs: Specs, sealed: bool = False) -> tuple[bytes, int]:
 
 def write_tensors(
     file: BinaryIO,
-    specs: Specs,  # Each tensor's type and shape, in the order that its values come
+    specs: Specs,  # Each tensor's dtype and shape, in the order that its values come
     pieces: Iterable[torch.Tensor],  # The values, cut anywhere
-    sealed: bool = False,  # Put a digest of the file in its own header
+    sealed: bool = False,  # Put a checksum of the file in its own header
 ) -> None:
     """Write a safetensors file and flush it to disk."""
-    header, end = header_of(specs, sealed)
+    header, expected_bytes = header_of(specs, sealed)
     file.write(header)
-    written, state = 0, xxhash.xxh3_128(header[:8] + header[8 + len(_SEAL) + 32 :])
+    # The checksum covers all of the file except itself and its prefix
+    checksum_start = 8 + len(_CHECKSUM_PREFIX)
+    checksum = xxhash.xxh3_128(header[:8] + header[checksum_start + 32 :])
+    written = 0
     for piece in pieces:
-        written += file.write(data := piece.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        state.update(data if sealed else b"")
+        data = piece.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        written += file.write(data)
+        if sealed:
+            checksum.update(data)
         heartbeat()
-    if written != end:
-        raise ValueError(f"{written} bytes were written where the header promises {end}.")
+    if written != expected_bytes:
+        raise ValueError(f"{written} bytes were written where the header promises {expected_bytes}.")
     if sealed:
-        file.seek(8 + len(_SEAL))
-        file.write(state.hexdigest().encode())
+        file.seek(checksum_start)
+        file.write(checksum.hexdigest().encode())
     file.flush()
     os.fsync(file.fileno())
 
@@ -72,7 +93,8 @@ def in_groups(sizes: dict[str, int], limit: int) -> list[list[str]]:
     used = 0
     for name, size in sizes.items():
         if not groups or used + size > limit:
-            groups, used = [*groups, []], 0
+            groups.append([])
+            used = 0
         groups[-1].append(name)
         used += size
     return groups
@@ -90,12 +112,12 @@ def digest(*paths: Path) -> str:
 
 # %% ../../nbs/weights/00_writer.ipynb #93b19880
 def seal_holds(path: Path) -> bool | None:
-    """Whether a file has the digest that its header states; None if it states none."""
+    """Whether a file matches the checksum in its header; None if the header has none."""
     with path.open("rb") as file:
-        state = xxhash.xxh3_128(file.read(8))
-        if file.read(len(_SEAL)) != _SEAL:
+        checksum = xxhash.xxh3_128(file.read(8))
+        if file.read(len(_CHECKSUM_PREFIX)) != _CHECKSUM_PREFIX:
             return None
-        stated = file.read(32)
+        expected = file.read(32)
         while piece := file.read(2**22):
-            state.update(piece)
-    return stated == state.hexdigest().encode()
+            checksum.update(piece)
+    return expected == checksum.hexdigest().encode()
