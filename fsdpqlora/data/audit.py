@@ -6,6 +6,7 @@
 __all__ = ['lost_text', 'audit_text', 'Preview', 'preview_of', 'overlap_text']
 
 # %% ../../nbs/data/10_audit.ipynb #35c6f36b
+import math
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -19,31 +20,44 @@ from ..spelling import spelt
 
 # %% ../../nbs/data/10_audit.ipynb #bf96cb1c
 def _preference_lines(audit: dict[str, Any]) -> list[str]:
-    if pairs := audit.get("pairs"):
-        count, share = pairs["count"], pairs["chosen_longer"] / pairs["count"]
+    pairs = audit.get("pairs")
+    if pairs:
+        count = pairs["count"]
+        share = pairs["chosen_longer"] / count
         means = f"{pairs['chosen'] / count:,.0f} tokens against {pairs['rejected'] / count:,.0f} on average"
-        risk = " The model may learn only to write more." * (share > 0.7 and count >= 10)
-        return [f"  The chosen reply is the longer one in {share:.0%} of pairs ({means}).{risk}"]
-    if labels := audit.get("labels"):
-        good, bad = labels.get("true", 0), labels.get("false", 0)
+        line = f"  The chosen reply is the longer one in {share:.0%} of pairs ({means})."
+        if share > 0.7 and count >= 10:
+            line += " The model may learn only to write more."
+        return [line]
+    labels = audit.get("labels")
+    if labels:
+        good = labels.get("true", 0)
+        bad = labels.get("false", 0)
         return [f"  {good:,} replies are labelled true and {bad:,} false."]
     return []
 
 # %% ../../nbs/data/10_audit.ipynb #faa3dfb1
 def _histogram(lengths: dict[int, int]) -> list[str]:
-    width = -(-(max(lengths) - min(lengths) + 1) // 6)
-    counts = np.bincount([(length - min(lengths)) // width for length in lengths], list(lengths.values()))
-    starts = range(min(lengths), max(lengths) + 1, width)
-    return [
-        f"  {start:>7,} to {start + width - 1:<7,} {'█' * int(np.ceil(24 * count / counts.max())):<24} {count:,.0f}"
-        for start, count in zip(starts, counts, strict=True)
-    ]
+    """Up to six bars, from the number of rows that have each length."""
+    shortest = min(lengths)
+    longest = max(lengths)
+    width = math.ceil((longest - shortest + 1) / 6)
+    bins = [(length - shortest) // width for length in lengths]
+    counts = np.bincount(bins, weights=list(lengths.values()))
+    lines = []
+    for start, count in zip(range(shortest, longest + 1, width), counts, strict=True):
+        bar = "█" * math.ceil(24 * count / counts.max())
+        lines.append(f"  {start:>7,} to {start + width - 1:<7,} {bar:<24} {count:,.0f}")
+    return lines
 
 
 def _row_numbers(event: dict) -> str:
-    by_place = groupby(event["rows"][:8], key=lambda row: row[0])
-    listed = "; ".join(f"{place} {', '.join(str(number) for _, number in rows)}" for place, rows in by_place)
-    return listed + (", ..." if event["count"] > 8 else "")
+    """The first eight rows of an event, such as `train.csv, line 3, 7`."""
+    listed = []
+    for place, rows in groupby(event["rows"][:8], key=lambda row: row[0]):
+        numbers = ", ".join(str(number) for _, number in rows)
+        listed.append(f"{place} {numbers}")
+    return "; ".join(listed) + (", ..." if event["count"] > 8 else "")
 
 
 def lost_text(corpus: Corpus) -> str:
@@ -62,11 +76,11 @@ def audit_text(corpus: Corpus, title: str = "Data") -> str:
         f"{title}: {audit['read']:,} rows read, {len(corpus):,} {used}, {corpus.lengths.sum():,} tokens; "
         f"{audit['trained_tokens'] / audit['tokens']:.0%} of tokens are trained on."
     ]
-    lines += [
-        f"  Set {number}, {part['name']}: {part['read']:,} rows read, {len(rows):,} used at a weight of "
-        f"{part['weight']:g}, {corpus.lengths[rows].sum():,} tokens."
-        for number, (part, rows) in enumerate(part_rows(corpus), 1)
-    ]
+    for number, (part, rows) in enumerate(part_rows(corpus), 1):
+        lines.append(
+            f"  Set {number}, {part['name']}: {part['read']:,} rows read, {len(rows):,} used at a weight of "
+            f"{part['weight']:g}, {corpus.lengths[rows].sum():,} tokens."
+        )
     if audit.get("lost_labels"):
         lines.append(f"  The context loses {lost_text(corpus)}. The longest row has {max(lengths):,} tokens.")
     lines += [f"  {note}" for note in audit.get("notes", [])]
@@ -97,9 +111,14 @@ class Preview:
         return "\n\n".join([escape(self.audit), *self._marked_rows(before, after, escape)])
 
     def _marked_rows(self, before: str, after: str, escape: Any) -> list[str]:
-        parts = [f"The model is trained on {before}text like this{after}, and only reads the rest."] * bool(self.rows)
+        if not self.rows:
+            return []
+        parts = [f"The model is trained on {before}text like this{after}, and only reads the rest."]
         for origin, runs in self.rows:
-            text = "".join(before * on + escape(printable(run)) + after * on for run, on in runs)
+            text = ""
+            for run, is_trained in runs:
+                shown = escape(printable(run))
+                text += before + shown + after if is_trained else shown
             parts.append(f"--- {escape(printable(origin))} ---\n{text}")
         return parts
 
@@ -110,24 +129,36 @@ class Preview:
         return preformatted(self.audit) + pre("\n\n".join(self._marked_rows("<mark>", "</mark>", as_html)))
 
 
+def _decoded_runs(ids: np.ndarray, trained: np.ndarray, tokenizer: Any) -> list[tuple[str, bool]]:
+    """The text of each run of tokens that are all trained or all not, and which of those it is."""
+    runs = groupby(zip(ids.tolist(), trained.tolist(), strict=True), key=lambda token: token[1])
+    return [(tokenizer.decode([token for token, _ in run]), is_trained) for is_trained, run in runs]
+
+
 def preview_of(corpus: Corpus, tokenizer: Any, n_rows: int = 3) -> Preview:
     """The audit and first rows of `corpus`."""
     rows = []
     for index in range(min(n_rows, len(corpus))):
         label = corpus.columns(index).get("label")
-        names = [", chosen", ", rejected"] if corpus.cuts is not None else [f", {label}".lower() * (label is not None)]
-        for name, side in zip(names, corpus.sides(index), strict=True):
-            runs = groupby(zip(*side, strict=True), key=lambda token: bool(token[1]))
-            rows.append(
-                (corpus.origin(index) + name, [(tokenizer.decode([int(i) for i, _ in run]), on) for on, run in runs])
-            )
+        if corpus.cuts is not None:
+            suffixes = [", chosen", ", rejected"]
+        elif label is not None:
+            suffixes = [f", {label}".lower()]
+        else:
+            suffixes = [""]
+        for suffix, (ids, trained) in zip(suffixes, corpus.sides(index), strict=True):
+            rows.append((corpus.origin(index) + suffix, _decoded_runs(ids, trained, tokenizer)))
     return Preview(audit_text(corpus), rows)
 
 # %% ../../nbs/data/10_audit.ipynb #a36efc98
 def overlap_text(trained: Corpus, held_out: Corpus) -> list[str]:
     """A line on the rows of `held_out` that `trained` has too, if there are any."""
-
-    seen = {trained.digest(index) for index in np.flatnonzero(np.isin(trained.lengths, held_out.lengths))}
-    found = [held_out.origin(index) for index in range(len(held_out)) if held_out.digest(index) in seen]
-    listed = "; ".join(found[:5]) + "; ..." * (len(found) > 5)
-    return [printable(f"  {len(found):,} of these rows also occur in training ({listed}).")] if found else []
+    same_length = np.flatnonzero(np.isin(trained.lengths, held_out.lengths))  # No other example needs hashing
+    seen = {trained.digest(index) for index in same_length}
+    origins = [held_out.origin(index) for index in range(len(held_out)) if held_out.digest(index) in seen]
+    if not origins:
+        return []
+    listed = "; ".join(origins[:5])
+    if len(origins) > 5:
+        listed += "; ..."
+    return [printable(f"  {len(origins):,} of these rows also occur in training ({listed}).")]

@@ -41,32 +41,48 @@ from ..folder import PRIVATE_FOLDER, file_digest, write_record, written_aside
 from ..machine import home
 
 # %% ../../nbs/data/15_building.ipynb #b66e9642
-def _write(folder: Path, rows: Iterable[Placed], tally: Tally, config: Config, added: dict) -> None:
+def _file_names(config: Config) -> list[str]:
+    """The files that a corpus for this run has, besides its audit."""
+    names = list(FILES)
+    if wanted_kind(config) == "labels" or "row" in asks_of(config.loss):
+        names.append("columns")
+    if wanted_kind(config) == "pairs":
+        names.append("cuts")
+    return names
+
+
+def _write_examples(folder: Path, names: list[str], examples: Iterable[Placed], tally: Tally) -> str:
+    """Write the examples and count them in `tally`. Returns a digest of all that training reads of them."""
     content = xxhash.xxh3_128(b"".join(repr(part["weight"]).encode() for part in tally.parts))
-    has_columns = wanted_kind(config) == "labels" or "row" in asks_of(config.loss)
-    names = [*FILES, *["columns"] * has_columns, *["cuts"] * (wanted_kind(config) == "pairs")]
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-        ids_file, trained_file, rows_file, images_file = map(files.__getitem__, FILES)
-        for (ids, trained), place, number, images, columns, cut in rows:
-            for name, data in {
-                "columns": json.dumps(columns, default=str).encode() + b"\n",
-                "cuts": np.int64(cut).tobytes(),
-            }.items():
-                if name in files:
-                    files[name].write(data)
-                    content.update(data)
-            tally.images += len(images)
-            images_file.write(json.dumps(images).encode() + b"\n")
-            start, tally.tokens = tally.tokens, tally.tokens + len(ids)
+
+        def write_and_hash(name: str, data: bytes) -> None:
+            files[name].write(data)
+            content.update(data)
+
+        for (ids, trained), place, number, images, columns, cut in examples:
+            if "columns" in files:
+                write_and_hash("columns", json.dumps(columns, default=str).encode() + b"\n")
+            if "cuts" in files:
+                write_and_hash("cuts", np.int64(cut).tobytes())
+            write_and_hash("ids", ids.tobytes())
+            write_and_hash("trained", trained.tobytes())
+            files["images"].write(json.dumps(images).encode() + b"\n")
+            content.update("".join(Path(image).name for image in images).encode())
+            place_number = tally.places.setdefault(place, len(tally.places))
+            files["rows"].write(np.array([tally.tokens, tally.tokens + len(ids), place_number, number]).tobytes())
+
+            tally.tokens += len(ids)
             tally.trained_tokens += int(trained.sum())
+            tally.images += len(images)
             tally.seen_ids.update(ids.tolist())
-            ids_file.write(ids.tobytes())
-            trained_file.write(trained.tobytes())
-            rows_file.write(
-                np.array([start, tally.tokens, tally.places.setdefault(place, len(tally.places)), number]).tobytes()
-            )
-            content.update(ids.tobytes() + trained.tobytes() + "".join(Path(image).name for image in images).encode())
+    return content.hexdigest()
+
+# %% ../../nbs/data/15_building.ipynb #ad8ade9c
+def _write(folder: Path, examples: Iterable[Placed], tally: Tally, config: Config, added_tokens: dict) -> None:
+    names = _file_names(config)
+    digest = _write_examples(folder, names, examples, tally)
     if not tally.tokens and tally.lost_labels:
         raise Refused(
             f"In all {tally.lengths.total():,} rows the prompt alone fills the {config.context_length}-token context, "
@@ -75,16 +91,59 @@ def _write(folder: Path, rows: Iterable[Placed], tally: Tally, config: Config, a
     if not tally.tokens:
         why = "".join(f"\n  {event['count']:,} {name}" for name, event in tally.events.items())
         raise Refused(f"None of the {tally.read} rows gives anything to learn. Check the data's columns.{why}")
-    lists = {name: list(getattr(tally, name)) for name in ("unused_columns", "places")}
-    special = {token: str(added[token]) for token in sorted(tally.seen_ids & added.keys())}
-    counts = {name: value for name, value in vars(tally).items() if name != "seen_ids"}
-    counts |= {"largest_id": max(tally.seen_ids), "special_tokens": special}
-    extras = {"format": CORPUS_FORMAT, "digest": content.hexdigest(), "context_length": config.context_length}
-    extras["mask_rules"] = MASK_RULES
-    extras["files"] = {name: file_digest(folder / name) for name in names}
-    write_record(folder / "audit.json", counts | lists | extras)
+    audit = {name: value for name, value in vars(tally).items() if name != "seen_ids"}
+    audit |= {
+        "unused_columns": list(tally.unused_columns),
+        "places": list(tally.places),
+        "largest_id": max(tally.seen_ids),
+        "special_tokens": {token: str(added_tokens[token]) for token in sorted(tally.seen_ids & added_tokens.keys())},
+        "format": CORPUS_FORMAT,
+        "digest": digest,
+        "context_length": config.context_length,
+        "mask_rules": MASK_RULES,
+        "files": {name: file_digest(folder / name) for name in names},
+    }
+    write_record(folder / "audit.json", audit)
 
-# %% ../../nbs/data/15_building.ipynb #ad8ade9c
+
+def _write_unless_cached(path: Path, examples: Iterable[Placed], tally: Tally, config: Config, added: dict) -> None:
+    """Make sure that an intact corpus is at `path`. `examples` is lazy, so a cached one costs no tokenizing."""
+    if path.exists() and damaged_file(path):
+        shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        return
+    try:
+        with written_aside(path) as aside:
+            aside.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            _write(aside, examples, tally, config, added)
+    except OSError as error:
+        if not path.exists():  # Otherwise another run wrote the same corpus first
+            raise Refused(f"Cannot write to {home()}: {error.strerror}. Set FSDPQLORA_HOME to another disk.") from None
+
+# %% ../../nbs/data/15_building.ipynb #f123e6cb
+def _hash_options(key: xxhash.xxh3_128, config: Config) -> None:
+    masking = CORPUS_FORMAT, MASK_RULES, config.context_length, config.train_on_prompt, config.train_on
+    key.update(repr(masking).encode())
+    key.update(repr((wanted_kind(config), "row" in asks_of(config.loss))).encode())
+
+
+def _hash_tokenizer(key: xxhash.xxh3_128, tokenizer: Any, config: Config, vision: Vision | None) -> None:
+    key.update(
+        f"{tokenizer.backend_tokenizer.to_str()}{tokenizer.chat_template}{tokenizer.special_tokens_map}".encode()
+    )
+    key.update(json.dumps([chat_options(tokenizer), config.system_prompt], sort_keys=True).encode())
+    image_tokens = (vision.token, vision.tokens) if vision else None
+    key.update(repr(image_tokens).encode())
+
+
+def _hash_rows(key: xxhash.xxh3_128, source: Any, config: Config, vision: Vision | None) -> None:
+    for item in read_examples(source, config, bool(vision)):
+        key.update(item.serialized + f"{item.place}{item.number}{item.unused}".encode())
+        if vision and not vision.size and item.example.images:  # This model's tokens depend on each image's size
+            _, expansions, _ = vision.expansions([image_root(config) / name for name in item.example.images])
+            key.update(repr(expansions).encode())
+
+# %% ../../nbs/data/15_building.ipynb #8dd4972c
 DUMMY_TOKENS = 2**28  # The most that `dummy` makes up
 
 
@@ -99,54 +158,41 @@ def build_corpus(
     """The corpus of `source`, from the cache if it is there. `dummy` needs no tokenizer."""
     if config.context_length == "auto":  # With no model to set a limit, every row stays whole
         config = replace(config, context_length=LONGEST_CONTEXT)
-    key = xxhash.xxh3_128(
-        repr((CORPUS_FORMAT, MASK_RULES, config.context_length, config.train_on_prompt, config.train_on)).encode()
-    )
-    tally, day, kind = Tally(), day or date.today(), wanted_kind(config)
-    key.update(repr((kind, "row" in asks_of(config.loss))).encode())
+    key = xxhash.xxh3_128()
+    _hash_options(key, config)
+    tally = Tally()
     if is_dummy(source):
         if (config.dataset_samples or 512) * int(config.context_length) > DUMMY_TOKENS:
             raise Refused(
                 f"`dummy` makes up at most {DUMMY_TOKENS:,} tokens. Lower --dataset_samples or --context_length."
             )
         key.update(repr((config.dataset_samples, vocabulary)).encode())
-        rows, added = dummy_examples(config, vocabulary, tally), {}
+        examples = dummy_examples(config, vocabulary, tally)
+        added_tokens = {}
     else:
-        key.update(
-            f"{tokenizer.backend_tokenizer.to_str()}{tokenizer.chat_template}{tokenizer.special_tokens_map}".encode()
-        )
-        key.update(json.dumps([chat_options(tokenizer), config.system_prompt], sort_keys=True).encode())
-        key.update(repr(vision and (vision.token, vision.tokens)).encode())
-        if (parts := parts_of(source, config))[1:] or parts[0].weight != 1:
+        _hash_tokenizer(key, tokenizer, config, vision)
+        parts = parts_of(source, config)
+        if len(parts) > 1 or parts[0].weight != 1:
             tally.parts = [{"name": part.name, "weight": part.weight, "read": 0, "places": {}} for part in parts]
             key.update(repr(tally.parts).encode())
-        key.update(day.isoformat().encode() * ("strftime_now" in str(tokenizer.chat_template)))
-        for item in read_examples(source, config, bool(vision)):
-            key.update(item.serialized + f"{item.place}{item.number}{item.unused}".encode())
-            if vision and not vision.size and item.example.images:  # A picture's size decides its tokens
-                key.update(
-                    repr(vision.expansions([image_root(config) / name for name in item.example.images])[1]).encode()
-                )
+        day = day or date.today()
+        if "strftime_now" in str(tokenizer.chat_template):
+            key.update(day.isoformat().encode())
+        _hash_rows(key, source, config, vision)
         for part in parts:
-            tally.notes += file_notes(part.source, known_columns(part.config)) if is_path(part.source) else []
+            if is_path(part.source):
+                tally.notes += file_notes(part.source, known_columns(part.config))
         key.update(repr(tally.notes).encode())
-        rows, added = examples_of(source, config, tokenizer, tally, vision, day), tokenizer.added_tokens_decoder
-        added.pop(vision and vision.token, None)  # A picture takes its place, so its row is never read
+        examples = examples_of(source, config, tokenizer, tally, vision, day)
+        added_tokens = tokenizer.added_tokens_decoder
+        if vision:  # An image's features take this token's place, so its embedding is never read
+            added_tokens.pop(vision.token, None)
+
     path = home() / "tokens" / key.hexdigest()
-    if path.exists() and damaged_file(path):
-        shutil.rmtree(path, ignore_errors=True)
-    if not path.exists():
-        try:
-            with written_aside(path) as aside:
-                aside.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-                _write(aside, rows, tally, config, added)
-        except OSError as error:
-            if not path.exists():  # Otherwise another run wrote the same corpus first
-                raise Refused(
-                    f"Cannot write to {home()}: {error.strerror}. Set FSDPQLORA_HOME to another disk."
-                ) from None
+    _write_unless_cached(path, examples, tally, config, added_tokens)
     corpus = Corpus(path)
-    if (largest := corpus.audit["largest_id"]) >= vocabulary:
+    largest = corpus.audit["largest_id"]
+    if largest >= vocabulary:
         raise Refused(
             f"The data has token {largest}, but the model has only {vocabulary}. Use the model's own tokenizer."
         )
@@ -165,7 +211,7 @@ def _is_same_set(first: Any, second: Any) -> bool:
 def build_corpora(
     config: Config, tokenizer: Any, vocabulary: int, vision: Vision | None = None, day: date | None = None
 ) -> tuple[Corpus, Corpus | None]:
-    """The rows to train on, and those to validate on if any."""
+    """The examples to train on, and those to validate on if any."""
     if _is_same_set(config.dataset, config.eval_dataset) and not (config.dataset_subset or config.dataset_split):
         name = shlex.quote(config.eval_dataset)
         raise Refused(f"--eval_dataset {name} would be the training rows again. Use --eval_fraction.")

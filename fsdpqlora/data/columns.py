@@ -21,13 +21,17 @@ Result = TypeVar("Result")
 
 def with_run_columns(trained_with: dict[str, Any], config: Config, read: Callable[[Config], Result]) -> Result:
     """What `read` makes of `config`, completed with a run's own column options if the rows have those columns."""
-    given = {name: value for name in COLUMN_OPTIONS if (value := getattr(config, name))}
+    given = {name: getattr(config, name) for name in COLUMN_OPTIONS if getattr(config, name)}
     mix = trained_with.get("dataset")
-    for entry in [*(mix if isinstance(mix, list) else []), trained_with]:
-        if known := {name: entry[name] for name in COLUMN_OPTIONS if isinstance(entry, dict) and entry.get(name)}:
-            try:
-                return read(replace(config, **known | given))
-            except Refused as refusal:
-                if NO_COLUMN not in str(refusal) and not given:
-                    raise
+    data_sets = [entry for entry in mix if isinstance(entry, dict)] if isinstance(mix, list) else []
+    for options in [*data_sets, trained_with]:
+        layout = {name: options[name] for name in COLUMN_OPTIONS if options.get(name)}
+        if not layout:
+            continue
+        try:
+            return read(replace(config, **(layout | given)))
+        except Refused as refusal:
+            # We try the next layout if the rows lack these columns, or if they may clash with the user's own
+            if NO_COLUMN not in str(refusal) and not given:
+                raise
     return read(config)

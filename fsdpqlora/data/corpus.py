@@ -23,25 +23,29 @@ from ..folder import file_digest, read_versioned
 
 # %% ../../nbs/data/09_corpus.ipynb #3256f596
 CORPUS_FORMAT = 1
-MASK_RULES = 3  # Raised whenever the same rows would give other tokens
+MASK_RULES = 3  # The version of our tokenizing. Raise it whenever the same rows would give other tokens.
 SPLIT = "split: the chat template rewrites earlier turns, so replies get examples of their own"
-KEPT_IMAGES = "image_data"  # Beside a run's own corpus: the pictures that came inside the data
+KEPT_IMAGES = "image_data"  # A folder beside a run's own corpus, with the images that came inside the data
 FILES = ("ids", "trained", "rows", "images")
 
 
 class Corpus:
-    """Tokenized rows, mapped from disk."""
+    """Tokenized examples, mapped from disk."""
 
     def __init__(self, path: Path, selection: np.ndarray | None = None) -> None:
-        self.path, self.selection = path, selection
+        self.path = path
+        self.selection = selection
         self.audit = read_versioned(path / "audit.json", CORPUS_FORMAT)
-        self.ids, self.trained = np.memmap(path / "ids", np.int32, "r"), np.memmap(path / "trained", np.bool_, "r")
+        self.ids = np.memmap(path / "ids", np.int32, "r")
+        self.trained = np.memmap(path / "trained", np.bool_, "r")
         rows = np.fromfile(path / "rows", np.int64).reshape(-1, 4)
         self.rows = rows if selection is None else rows[selection]
         self.lengths = self.rows[:, 1] - self.rows[:, 0]
-        # A pair is one example: its chosen side, and after the cut its rejected one
-        self.cuts = np.fromfile(path / "cuts", np.int64) if "cuts" in self.audit.get("files", {}) else None
-        self.cuts = self.cuts if self.cuts is None or selection is None else self.cuts[selection]
+        # A pair is stored as one example. Its cut is where the chosen side ends and the rejected side starts.
+        self.cuts: np.ndarray | None = None
+        if "cuts" in self.audit.get("files", {}):
+            cuts = np.fromfile(path / "cuts", np.int64)
+            self.cuts = cuts if selection is None else cuts[selection]
         self._line_edges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
 
     def __len__(self) -> int:
@@ -57,8 +61,10 @@ class Corpus:
     def sides(self, index: int) -> list[Row]:
         """An example's one sequence, or the two of a pair."""
         ids, trained = self[index]
-        parts = [slice(None)] if self.cuts is None else [slice(self.cuts[index]), slice(self.cuts[index], None)]
-        return [(ids[part], trained[part]) for part in parts]
+        if self.cuts is None:
+            return [(ids, trained)]
+        cut = self.cuts[index]
+        return [(ids[:cut], trained[:cut]), (ids[cut:], trained[cut:])]
 
     @property
     def longest_sides(self) -> np.ndarray:
@@ -70,10 +76,12 @@ class Corpus:
         return self.lengths if packed or self.cuts is None else 2 * self.longest_sides
 
     def _line(self, file: str, index: int) -> Any:
+        """An example's entry in a file that has a line of JSON for each example."""
         if file not in self._line_edges:
             mapped = np.memmap(self.path / file, np.uint8, "r")
             self._line_edges[file] = mapped, np.concatenate([[0], np.flatnonzero(mapped == ord("\n"))])
-        (text, edges), line = self._line_edges[file], index if self.selection is None else self.selection[index]
+        text, edges = self._line_edges[file]
+        line = index if self.selection is None else self.selection[index]
         return json.loads(text[edges[line] : edges[line + 1]].tobytes())
 
     def columns(self, index: int) -> dict[str, Any]:
@@ -81,66 +89,76 @@ class Corpus:
         return self._line("columns", index) if "columns" in self.audit.get("files", {}) else {}
 
     def images(self, index: int) -> list[str]:
-        """The paths of a row's pictures."""
+        """The paths of an example's images."""
         if not self.audit.get("images"):
             return []
-        names = self._line("images", index)
-        return [
-            str(kept) if (kept := self.path.parent / KEPT_IMAGES / Path(name).name).exists() else name for name in names
-        ]
+        paths = []
+        for name in self._line("images", index):
+            kept = self.path.parent / KEPT_IMAGES / Path(name).name
+            paths.append(str(kept) if kept.exists() else name)
+        return paths
 
     def origin(self, index: int) -> str:
         """Where a row came from, such as `train.csv, line 7`."""
         return f"{self.audit['places'][self.rows[index, 2]]} {self.rows[index, 3]}"
 
     def digest(self, index: Any) -> int:
-        """A number that differs if the example does."""
-        names = [Path(image).name for image in self.images(index)]  # A run's own copy has them in another folder
+        """A hash of an example's tokens and of its images' names."""
+        # We leave out the images' folders, because a run's own copy of the corpus has them in another one
+        names = [Path(image).name for image in self.images(index)]
         return xxhash.xxh3_64_intdigest(self[index][0].tobytes() + repr(names).encode())
 
     def select(self, indices: np.ndarray) -> "Corpus":
-        """Some of the rows, in this order."""
+        """The examples at `indices`, in that order."""
         return type(self)(self.path, indices if self.selection is None else self.selection[indices])
 
     def split(self, fraction: float, seed: int) -> tuple["Corpus", "Corpus"]:
-        """Rows to train on, and a random `fraction` held out."""
-        groups = np.arange(len(self))
-        if SPLIT in self.audit["events"] or self.audit.get(
-            "labels"
-        ):  # One row's examples share text, so they stay on one side
-            groups = np.concatenate([[0], np.diff(self.rows[:, 2:], axis=0).any(axis=1).cumsum()])
-        if self.audit.get("mask_rules", 0) >= 3:  # An earlier run keeps the split that it began with
+        """Examples to train on, and a random `fraction` held out."""
+        groups = np.arange(len(self))  # Examples with the same group number stay on one side
+        if SPLIT in self.audit["events"] or self.audit.get("labels"):
+            # The examples that came from one row share text, so they form a group
+            starts_new_row = np.diff(self.rows[:, 2:], axis=0).any(axis=1)
+            groups = np.concatenate([[0], starts_new_row.cumsum()])
+        if self.audit.get("mask_rules", 0) >= 3:  # A run with an older corpus keeps the split that it began with
             groups = _with_repeats_joined(self, groups)
         count = groups.max() + 1
-        if (held := max(1, round(fraction * count))) >= count:
+        n_held = max(1, round(fraction * count))
+        if n_held >= count:
             raise Refused(
                 f"--eval_fraction {fraction} leaves none of the {count} different rows to train on. Lower it."
             )
-        is_held = np.isin(groups, np.random.default_rng(seed).permutation(count)[:held])
+        held_groups = np.random.default_rng(seed).permutation(count)[:n_held]
+        is_held = np.isin(groups, held_groups)
         return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
 
 # %% ../../nbs/data/09_corpus.ipynb #fe2cb6cb
 def _with_repeats_joined(corpus: Corpus, groups: np.ndarray) -> np.ndarray:
-    """`groups`, with one number for all that have the same examples."""
+    """`groups` renumbered, so that groups with the same examples have the same number."""
     numbers: dict[tuple[int, ...], int] = {}
     joined = groups.copy()
-    for rows in np.split(np.arange(len(corpus)), np.flatnonzero(np.diff(groups)) + 1):
-        joined[rows] = numbers.setdefault(tuple(map(corpus.digest, rows)), len(numbers))
+    group_starts = np.flatnonzero(np.diff(groups)) + 1
+    for members in np.split(np.arange(len(corpus)), group_starts):
+        content = tuple(map(corpus.digest, members))
+        joined[members] = numbers.setdefault(content, len(numbers))
     return joined
 
 # %% ../../nbs/data/09_corpus.ipynb #82f71e7d
 def damaged_file(path: Path) -> Path | None:
-    """The first file of a corpus that is missing or wrong. One from before digests is only checked for its sizes."""
+    """The first file of a corpus that is missing or corrupt. Without checksums, only the sizes are checked."""
     try:
         audit = read_versioned(path / "audit.json", CORPUS_FORMAT, {"tokens": int, "digest": str, "files": dict | None})
     except Damaged:
         return path / "audit.json"
     if "files" in audit:
-        return next((path / name for name, known in audit["files"].items() if file_digest(path / name) != known), None)
-    sizes = {name: (path / name).stat().st_size if (path / name).exists() else 0 for name in FILES}
-    sound = {"ids": sizes["ids"] == 4 * audit["tokens"], "trained": sizes["trained"] == audit["tokens"]}
-    sound["rows"] = sizes["rows"] > 0 and sizes["rows"] % 32 == 0
-    return next((path / name for name in sound if not sound[name]), None)
+        is_intact = {name: file_digest(path / name) == checksum for name, checksum in audit["files"].items()}
+    else:
+        sizes = {name: (path / name).stat().st_size if (path / name).exists() else 0 for name in FILES}
+        is_intact = {
+            "ids": sizes["ids"] == 4 * audit["tokens"],
+            "trained": sizes["trained"] == audit["tokens"],
+            "rows": sizes["rows"] > 0 and sizes["rows"] % 32 == 0,
+        }
+    return next((path / name for name in is_intact if not is_intact[name]), None)
 
 # %% ../../nbs/data/09_corpus.ipynb #7b141f60
 def part_rows(corpus: Corpus) -> Iterator[tuple[dict, np.ndarray]]:
@@ -151,8 +169,15 @@ def part_rows(corpus: Corpus) -> Iterator[tuple[dict, np.ndarray]]:
 
 
 def split_and_weigh(corpus: Corpus, config: Config) -> tuple[Corpus, Corpus | None]:
-    """An epoch's rows, and those that `eval_fraction` holds out."""
-    rest, held_out = corpus.split(config.eval_fraction, config.seed) if config.eval_fraction else (corpus, None)
-    shuffled = np.random.default_rng(config.seed).permutation
-    chosen = [np.resize(shuffled(rows), math.ceil(part["weight"] * len(rows))) for part, rows in part_rows(rest)]
-    return rest.select(np.sort(np.concatenate(chosen))) if chosen else rest, held_out
+    """An epoch's examples, and those that `eval_fraction` holds out."""
+    held_out = None
+    if config.eval_fraction:
+        corpus, held_out = corpus.split(config.eval_fraction, config.seed)
+    generator = np.random.default_rng(config.seed)
+    chosen = []
+    for part, rows in part_rows(corpus):
+        count = math.ceil(part["weight"] * len(rows))
+        chosen.append(np.resize(generator.permutation(rows), count))  # `resize` repeats them if it needs more
+    if chosen:
+        corpus = corpus.select(np.sort(np.concatenate(chosen)))
+    return corpus, held_out

@@ -19,6 +19,7 @@ from ..errors import Refused
 UTF_8 = "utf-8-sig"
 _OTHERS = ["cp1252", "utf_16", "utf_32"]
 _SAMPLE_BYTES = 2**24
+# Runs of accented letters, which is how another script looks in cp1252; or the zero bytes of UTF-16
 _OTHER_SCRIPT = re.compile("[À-ÿ]{4}|[À-ÿ][\x80-\uffff]{5}|\0.\0")
 
 
@@ -30,9 +31,11 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def _is_utf_8(sample: bytes) -> bool:
     text = sample.decode("utf-8", "ignore")
-    damaged = len(sample) - len(text.encode())  # Bytes
-    non_ascii = len(sample) - damaged - len(text.encode("ascii", "ignore"))
-    return not damaged and b"\0" not in sample[:4] or 0 < damaged < non_ascii / 2
+    invalid_bytes = len(sample) - len(text.encode())
+    if not invalid_bytes:
+        return b"\0" not in sample[:4]  # UTF-16 or UTF-32 of ASCII is valid UTF-8 too, but has zero bytes
+    valid_non_ascii_bytes = len(sample) - invalid_bytes - len(text.encode("ascii", "ignore"))
+    return invalid_bytes < valid_non_ascii_bytes / 2
 
 
 def encoding_of(path: Path) -> str:
@@ -41,8 +44,8 @@ def encoding_of(path: Path) -> str:
         sample = file.read(_SAMPLE_BYTES)
     if _is_utf_8(sample):
         return UTF_8
-    # Its own limit on odd characters would refuse a price list
-    found = from_bytes(sample, cp_isolation=_OTHERS, threshold=100).best()
-    if found is None or found.encoding == "cp1252" and _OTHER_SCRIPT.search(str(found)):
+    # We lift charset-normalizer's limit on odd characters, which would refuse a price list
+    guess = from_bytes(sample, cp_isolation=_OTHERS, threshold=100).best()
+    if guess is None or (guess.encoding == "cp1252" and _OTHER_SCRIPT.search(str(guess))):
         raise Refused(f"{path.name} is not UTF-8, UTF-16 or cp1252 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
-    return found.encoding
+    return guess.encoding

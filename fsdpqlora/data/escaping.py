@@ -44,8 +44,11 @@ def _marked(value: Any, tokens: re.Pattern) -> Any:
 # %% ../../nbs/data/22_escaping.ipynb #f219084d
 def without_stops(reply: str, chat: ChatTemplate) -> str:
     """A reply without the stop tokens that it ends with."""
-    while (trimmed := reply.rstrip()).endswith(chat.stops):
-        reply = next(trimmed.removesuffix(stop) for stop in chat.stops if trimmed.endswith(stop))
+    trimmed = reply.rstrip()
+    while trimmed.endswith(chat.stops):
+        stop = next(stop for stop in chat.stops if trimmed.endswith(stop))
+        reply = trimmed.removesuffix(stop)
+        trimmed = reply.rstrip()
     return reply
 
 
@@ -64,7 +67,7 @@ def escaped(example: Example, chat: ChatTemplate) -> Example:
 
 def unescaped(text: str) -> str:
     """A text as it was typed."""
-    return text.translate(_SHOW) if _MARK.search(text) else text  # The search is much quicker
+    return text.translate(_SHOW) if _MARK.search(text) else text  # Searching is much quicker than translating
 
 # %% ../../nbs/data/22_escaping.ipynb #fdd5d746
 Span = tuple[int, int]
@@ -75,9 +78,11 @@ _ANCHOR = "\U0010fffc"  # A private-use character, which joins no token
 def encode_within(tokenizer: Any, text: str, start: int, stop: int) -> Tokens:
     """The tokens of a piece from the middle of a text."""
     # Without the anchor, SentencePiece would take the piece for the start of a text and put a space before it
-    found = tokenizer.backend_tokenizer.encode(_ANCHOR + text[start:stop], add_special_tokens=False)
-    skipped = sum(first < 1 for first, _ in found.offsets)
-    return found.ids[skipped:], [(first + start - 1, last + start - 1) for first, last in found.offsets[skipped:]]
+    encoding = tokenizer.backend_tokenizer.encode(_ANCHOR + text[start:stop], add_special_tokens=False)
+    n_anchor_tokens = sum(first < len(_ANCHOR) for first, _ in encoding.offsets)
+    shift = start - len(_ANCHOR)
+    offsets = [(first + shift, last + shift) for first, last in encoding.offsets[n_anchor_tokens:]]
+    return encoding.ids[n_anchor_tokens:], offsets
 
 
 def spelt_out(tokenizer: Any, text: str, tokens: Tokens) -> Tokens:
@@ -89,17 +94,21 @@ def spelt_out(tokenizer: Any, text: str, tokens: Tokens) -> Tokens:
     ids: list[int] = []
     offsets: list[Span] = []
     for token, (start, stop) in zip(*tokens, strict=True):
-        pieces = [([token], [(start, stop)])]
-        if token in added and (mark := _MARK.search(text, start, stop)):
-            cut = min(mark.end(), stop - 1)  # Neither half is the token
-            pieces = [encode_within(tokenizer, typed, start, cut), encode_within(tokenizer, typed, cut, stop)]
-        for own_ids, own_offsets in pieces:
-            ids += own_ids
-            offsets += own_offsets
+        mark = _MARK.search(text, start, stop) if token in added else None
+        if not mark:
+            ids.append(token)
+            offsets.append((start, stop))
+            continue
+        # We tokenize its text in two pieces, neither of which is the special token
+        cut = min(mark.end(), stop - 1)
+        for piece_start, piece_stop in ((start, cut), (cut, stop)):
+            piece_ids, piece_offsets = encode_within(tokenizer, typed, piece_start, piece_stop)
+            ids += piece_ids
+            offsets += piece_offsets
     return ids, offsets
 
 
 def encode(tokenizer: Any, text: str) -> Tokens:
     """The tokens of a text that a template wrote."""
-    found = tokenizer(unescaped(text), add_special_tokens=False, return_offsets_mapping=True)
-    return spelt_out(tokenizer, text, (found.input_ids, found.offset_mapping))
+    encoding = tokenizer(unescaped(text), add_special_tokens=False, return_offsets_mapping=True)
+    return spelt_out(tokenizer, text, (encoding.input_ids, encoding.offset_mapping))

@@ -47,38 +47,44 @@ class Tally:
     tokens: int = 0
     trained_tokens: int = 0
     lost_labels: int = 0  # Tokens that would be trained, but for the context
-    has_chat_text: bool = False  # Its texts or tokens are conversations that a template has written
+    has_chat_text: bool = False  # Whether its plain texts or tokens are conversations that a template has written
     images: int = 0
-    lengths: Counter = field(default_factory=Counter)  # Of whole rows, before any cut
+    lengths: Counter = field(default_factory=Counter)  # The lengths of whole examples, before any cut
     events: dict[str, dict] = field(default_factory=dict)
-    unused_columns: dict[str, None] = field(default_factory=dict)
+    unused_columns: dict[str, None] = field(default_factory=dict)  # A set that keeps its order
     places: dict[str, int] = field(default_factory=dict)
     seen_ids: set[int] = field(default_factory=set)
     shared: dict[str, Any] = field(default_factory=dict)  # The system prompt and options that every conversation has
     unknown_tags: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # On the files
-    pairs: Counter = field(default_factory=Counter)  # Their count, each side's labels, and how often chosen has more
+    notes: list[str] = field(default_factory=list)  # Which files were read, and in what encoding
+    # The number of pairs, the trained tokens of each side, and how often the chosen side has more
+    pairs: Counter = field(default_factory=Counter)
     labels: Counter = field(default_factory=Counter)  # How many are `true` and `false`
     parts: list[dict] = field(default_factory=list)  # For each data set: its name, weight, rows read and places
 
     def note(self, event: str, source: Sourced) -> None:
+        """Count an event, once for each row that it happens to, and list the first hundred of those rows."""
         entry = self.events.setdefault(event, {"count": 0, "rows": []})
         if entry.get("last") == [source.place, source.number]:  # Another example of the same row
             return
-        entry |= {"count": entry["count"] + 1, "last": [source.place, source.number]}
+        entry["count"] += 1
+        entry["last"] = [source.place, source.number]
         if len(entry["rows"]) < 100:
             entry["rows"].append([source.place, source.number])
 
     def add(self, source: Sourced, chat: ChatFormat) -> None:
+        """Count a row that was read."""
         self.read += 1
-        for part in self.parts[source.part :][:1]:
-            part["read"], part["places"][source.place] = part["read"] + 1, None
+        if source.part < len(self.parts):  # Only a mix has parts
+            part = self.parts[source.part]
+            part["read"] += 1
+            part["places"][source.place] = None
         self.unused_columns |= dict.fromkeys(source.unused)
         if source.example.messages:
             system = _system_prompt(source.example, chat)
-            own: dict[str, Any] = {"system_prompt": system, "chat_template_kwargs": source.example.options}
-            known = self.shared if self.conversations else own
-            self.shared = {key: value for key, value in known.items() if value and value == own[key]}
+            settings: dict[str, Any] = {"system_prompt": system, "chat_template_kwargs": source.example.options}
+            so_far = self.shared if self.conversations else settings
+            self.shared = {key: value for key, value in so_far.items() if value and value == settings[key]}
             self.conversations += 1
 
 # %% ../../nbs/data/14_examples.ipynb #efe5fb29
@@ -98,7 +104,8 @@ def _fitted(row: Row, source: Sourced, context: int, tally: Tally) -> Iterator[R
         for start in range(0, len(ids) - 1, context - 1):
             window = ids[start : start + context]
             labels = trained[start : start + context] & (np.arange(len(window)) > 0)
-            yield from [(window, labels)] if labels.any() else []
+            if labels.any():
+                yield window, labels
     elif trained[:context].any():
         tally.lost_labels += int(trained[context:].sum())
         tally.note("truncated: the end is past the context", source)
@@ -109,31 +116,39 @@ def _fitted(row: Row, source: Sourced, context: int, tally: Tally) -> Iterator[R
 
 # %% ../../nbs/data/14_examples.ipynb #ba0163fb
 def _every_token(examples: list[Masked]) -> list[Masked]:
-    """For `--train_on_prompt`. What an example shares with the one before it has been trained there."""
-    earlier = ["", *(example.text for example in examples)]
-    starts = (len(commonprefix([before, example.text])) for before, example in zip(earlier, examples, strict=False))
-    return [replace(one, spans=[(start, len(one.text))]) for one, start in zip(examples, starts, strict=True)]
+    """The examples with every token trained, except the start that each shares with the one before, trained there."""
+    widened = []
+    previous = ""
+    for example in examples:
+        start = len(commonprefix([previous, example.text]))
+        widened.append(replace(example, spans=[(start, len(example.text))]))
+        previous = example.text
+    return widened
 
 
 _FORMATTED = "note: the prompt is formatted already, and is used as it is"
 
 
 def _rendered(example: Example, chat: ChatFormat, config: Config) -> Rendering:
-    if formatted := as_formatted(example, chat):
+    formatted = as_formatted(example, chat)
+    if formatted:
         if config.system_prompt:
             raise Refused("the prompt is formatted already, so it cannot take a --system_prompt. Leave that out.")
-        start = len(formatted[0])
-        text = "".join(formatted) + chat.reply_ending.missing
+        prompt, reply = formatted
+        start = len(prompt)
+        text = prompt + reply + chat.reply_ending.missing
         seam = None if is_clean_seam(chat, text, start) else start
-        examples = [Masked(text, [(start, len(text))], seam)] if formatted[1].strip() else []
+        examples = [Masked(text, [(start, len(text))], seam)] if reply.strip() else []
         return Rendering(examples, notes={_FORMATTED})
     if not example.images:  # Otherwise it was escaped before its images became tokens
         example = escaped(example, chat)
-    found = chat.rendering(example, config.train_on == "last", longest=32 * int(config.context_length))
-    if lost := sorted(found.lost & {*SPOILING, "the system prompt", "the list of tools"}):
+    longest = 32 * int(config.context_length)  # We take it that so many characters cannot fit the context
+    rendering = chat.rendering(example, only_last=config.train_on == "last", longest=longest)
+    lost = sorted(rendering.lost & {*SPOILING, "the system prompt", "the list of tools"})
+    if lost:
         fix = "Repair or remove that row, or choose another --chat_template."
         raise Refused(f"the chat template leaves out {' and '.join(lost)}. {fix}")
-    return found
+    return rendering
 
 # %% ../../nbs/data/14_examples.ipynb #12bf7f28
 def _conversation(source: Sourced, chat: ChatFormat, config: Config, tally: Tally) -> tuple[list[Masked], set[str]]:
@@ -143,21 +158,26 @@ def _conversation(source: Sourced, chat: ChatFormat, config: Config, tally: Tall
     if prompts and not "".join(prompts).strip() and any(map(is_reply, messages)):
         return [], {"dropped: the prompt is empty"}
     try:
-        found = _rendered(source.example, chat, config)
+        rendering = _rendered(source.example, chat, config)
     except Refused as error:
         raise Refused(f"In {source.place} {source.number}, {error}") from None
-    tally.lost_labels += sum(len(encode(chat.tokenizer, reply)[0]) for reply in found.skipped)
-    notes = found.notes | {f"lost: the chat template leaves out {kind}" for kind in found.lost}
-    notes |= {SPLIT} if found.examples[1:] else set() if found.examples else {_NOTHING}
+    tally.lost_labels += sum(len(encode(chat.tokenizer, reply)[0]) for reply in rendering.skipped)
+    notes = rendering.notes | {f"lost: the chat template leaves out {kind}" for kind in rendering.lost}
+    if len(rendering.examples) > 1:
+        notes.add(SPLIT)
+    elif not rendering.examples:
+        notes.add(_NOTHING)
     if config.system_prompt and messages[0]["role"] == "system" and messages[0]["content"] != config.system_prompt:
         notes.add("note: the row's own system prompt is used, and not --system_prompt")
-    return _every_token(found.examples) if config.train_on_prompt else found.examples, notes
+    examples = _every_token(rendering.examples) if config.train_on_prompt else rendering.examples
+    return examples, notes
 
 
 def _masked(source: Sourced, chat: ChatFormat, config: Config, tally: Tally) -> list[Masked]:
     tally.add(source, chat)
     if not source.example.messages:
-        return [Masked(source.example.text, None if source.example.text.strip() else [])]
+        spans: list | None = None if source.example.text.strip() else []  # A blank text has nothing to train
+        return [Masked(source.example.text, spans)]
     examples, notes = _conversation(source, chat, config, tally)
     for note in sorted(notes):
         tally.note(note, source)
@@ -169,10 +189,13 @@ def _batches(sources: Iterable[Sourced]) -> Iterator[list[Sourced]]:
     size = 0
     for source in sources:
         batch.append(source)
-        if (size := size + len(source.serialized)) > 200_000:
+        size += len(source.serialized)
+        if size > 200_000:
             yield batch
-            batch, size = [], 0
-    yield from [batch] if batch else []
+            batch = []
+            size = 0
+    if batch:
+        yield batch
 
 # %% ../../nbs/data/14_examples.ipynb #6d3f7925
 class Placed(NamedTuple):
@@ -183,104 +206,145 @@ class Placed(NamedTuple):
     number: int
     images: Sequence[str] = ()
     columns: dict[str, Any] | None = None
-    cut: int = 0  # Of a pair: the tokens of its chosen side
+    cut: int = 0  # For a pair, the length of its chosen side
 
 
-def _with_pictures(
+def _with_images(
     item: Sourced, chat: ChatFormat, config: Config, tally: Tally, vision: Vision | None
 ) -> list[tuple[Masked, list[int]]]:
-    """A row's examples, each with how many image tokens its pictures have."""
+    """A row's examples, each with the number of tokens of each of its images."""
     if not (vision and item.example.images):
-        return [(one, []) for one in _masked(item, chat, config, tally)]
+        return [(example, []) for example in _masked(item, chat, config, tally)]
     item.example = escaped(item.example, chat)
     item.example.messages = vision.marked(item.example.messages, chat.probe)
     examples = _masked(item, chat, config, tally)
     try:
         mark, texts, counts = vision.expansions([image_root(config) / name for name in item.example.images])
-        return [(expanded(one, mark, texts), counts[: one.text.count(mark)]) for one in examples]
+        return [(expanded(example, mark, texts), counts[: example.text.count(mark)]) for example in examples]
     except Refused as error:
         raise Refused(f"In {item.place} {item.number}, {error}") from None
 
 
-def _whole_pictures(item: Sourced, places: np.ndarray, counts: list[int], context: int) -> tuple[int, list[str]]:
-    """The context that cuts no picture in two, and the pictures within it. `places` are those of the image tokens."""
-    if len(places) != (ends := np.cumsum([0, *counts]))[-1]:
+def _whole_images(item: Sourced, positions: np.ndarray, counts: list[int], context: int) -> tuple[int, list[str]]:
+    """The context that cuts no image in two, and the images within it. The image tokens are at `positions`."""
+    bounds = np.cumsum([0, *counts])  # Where each image starts and the last ends, among the image tokens
+    if len(positions) != bounds[-1]:
         raise Refused(
             f"In {item.place} {item.number}, the text has an image token with no picture. Remove or reword it."
         )
-    n_whole = int((places[ends[1:] - 1] < context).sum())
-    return min([context, *places[ends[n_whole] :][:1]]), item.example.images[:n_whole]
+    last_positions = positions[bounds[1:] - 1]
+    n_whole = int((last_positions < context).sum())
+    if n_whole < len(counts):
+        context = min(context, positions[bounds[n_whole]])  # Stop before the first image that does not fit
+    return context, item.example.images[:n_whole]
 
 # %% ../../nbs/data/14_examples.ipynb #6e7f9346
+def _given_tokens(tokens: tuple[list[int], list[bool]], train_on_prompt: bool) -> Row:
+    """The sequence of a row that came tokenized."""
+    ids = np.array(tokens[0], np.int32)
+    trained = np.array(tokens[1], bool) | train_on_prompt
+    trained[:1] = False  # Nothing predicts the first token
+    return ids, trained
+
+
+def _is_chat_text(ids: np.ndarray, chat: ChatFormat) -> bool:
+    """Whether a plain text, or a row that came tokenized, has the template's header of a reply in it."""
+    header = chat.reply_header.strip()
+    known_ids = ids[ids < len(chat.tokenizer)]
+    return bool(header) and header in chat.tokenizer.decode(known_ids)
+
+
 def _tokenized(
     source: Any, config: Config, tokenizer: Any, tally: Tally, vision: Vision | None, day: date
 ) -> Iterator[Placed]:
-    placeholder, chat = vision.placeholder(tokenizer) if vision else 0, ChatFormat(tokenizer, day)
+    placeholder = vision.placeholder(tokenizer) if vision else 0
+    chat = ChatFormat(tokenizer, day)
     tally.unknown_tags = chat.unknown_tags
     for batch in _batches(read_examples(source, config, bool(vision))):
-        found = [(item, *pair) for item in batch for pair in _with_pictures(item, chat, config, tally, vision)]
-        texts, spans, seams = ([getattr(one, name) for _, one, _ in found] for name in ("text", "spans", "seam"))
-        for (item, _, counts), row in zip(found, tokenize(tokenizer, texts, spans, seams), strict=True):
+        examples = []
+        origins = []  # For each example, its row and the token counts of its images
+        for item in batch:
+            for example, counts in _with_images(item, chat, config, tally, vision):
+                examples.append(example)
+                origins.append((item, counts))
+        texts = [example.text for example in examples]
+        spans = [example.spans for example in examples]
+        seams = [example.seam for example in examples]
+        for (item, counts), row in zip(origins, tokenize(tokenizer, texts, spans, seams), strict=True):
             if item.example.tokens:
-                ids, trained = np.array(item.example.tokens[0], np.int32), np.array(item.example.tokens[1], bool)
-                row = ids, (trained | config.train_on_prompt) & (np.arange(len(ids)) > 0)
-            if not (tally.tokens or item.example.messages):  # The first row stands for all
-                header = chat.reply_header.strip()
-                tally.has_chat_text = bool(header) and header in tokenizer.decode(row[0][row[0] < len(tokenizer)])
-            context, images = int(config.context_length), list[str]()
+                row = _given_tokens(item.example.tokens, config.train_on_prompt)
+            if not tally.tokens and not item.example.messages:  # We judge this by the first row alone
+                tally.has_chat_text = _is_chat_text(row[0], chat)
+            context = int(config.context_length)
+            images: list[str] = []
             if vision:
                 row = vision.widen(*row, placeholder)
-                context, images = _whole_pictures(item, np.flatnonzero(row[0] == vision.token), counts, context)
-            pieces = _fitted(row, item, context, tally)
-            yield from (Placed(piece, item.place, item.number, images, item.example.columns) for piece in pieces)
+                context, images = _whole_images(item, np.flatnonzero(row[0] == vision.token), counts, context)
+            for piece in _fitted(row, item, context, tally):
+                yield Placed(piece, item.place, item.number, images, item.example.columns)
 
 # %% ../../nbs/data/14_examples.ipynb #06698728
 def _side(item: Sourced, example: Example, chat: ChatFormat, config: Config, tally: Tally) -> Masked | None:
-    if not example.messages:
-        found, notes = [Masked(example.text, None)] if example.text.strip() else [], set[str]()
+    """One side of a pair, masked; None if it has nothing to learn."""
+    if example.messages:
+        examples, notes = _conversation(replace(item, example=example), chat, config, tally)
     else:
-        found, notes = _conversation(replace(item, example=example), chat, config, tally)
+        examples = [Masked(example.text, None)] if example.text.strip() else []
+        notes = set()
     if SPLIT in notes:
         raise Refused(
             f"In {item.place} {item.number}, a side has several replies, and the chat template rewrites earlier ones, "
             "so they have no single score. Pass --train_on last."
         )
-    for note in sorted(notes or ([] if found else [_NOTHING])):
+    if not examples and not notes:
+        notes = {_NOTHING}
+    for note in sorted(notes):
         tally.note(note, item)
-    return found[0] if found else None
+    return examples[0] if examples else None
 
 
 def _sides_of(source: Any, config: Config, tokenizer: Any, tally: Tally, day: date) -> Iterator[tuple[Sourced, list]]:
     """Each row, and the tokens of each of its sides. `None` is a side that has nothing to learn."""
     chat = ChatFormat(tokenizer, day)
     tally.unknown_tags = chat.unknown_tags
-    has_prompts: dict[int, bool] = {}  # For each data set of a mix, by its first row
+    has_prompts: dict[int, bool] = {}  # For each data set of a mix, whether its first row has a prompt
     for item in read_examples(source, config):
-        if has_prompts.setdefault(item.part, bool(item.example.messages)) != bool(item.example.messages):
+        has_prompt = bool(item.example.messages)
+        if has_prompts.setdefault(item.part, has_prompt) != has_prompt:
             fix = "Give every pair its prompt."
             raise Refused(f"Of {item.place} {item.number} and the first row, only one has a prompt. {fix}")
         tally.add(item, chat)
         masked = [_side(item, side, chat, config, tally) for side in (item.example, item.example.rejected) if side]
-        yield item, [one and tokenize(tokenizer, [one.text], [one.spans], [one.seam])[0] for one in masked]
+        sides = [tokenize(tokenizer, [side.text], [side.spans], [side.seam])[0] if side else None for side in masked]
+        yield item, sides
 
 # %% ../../nbs/data/14_examples.ipynb #0c795b13
-def _pairs(found: Iterator[tuple[Sourced, list]], context: int, tally: Tally) -> Iterator[Placed]:
-    for item, sides in (pair for pair in found if all(pair[1])):
+def _count_trained(sides: list[Row]) -> int:
+    return sum(int(trained.sum()) for _, trained in sides)
+
+
+def _pairs(rows: Iterator[tuple[Sourced, list]], context: int, tally: Tally) -> Iterator[Placed]:
+    for item, sides in rows:
+        if not all(sides):
+            continue
         tally.lengths[max(len(ids) for ids, _ in sides)] += 1
-        whole, _ = fitted_pair(sides, 2**62, is_text=not item.example.messages)
-        sides, note = fitted_pair(sides, context, is_text=not item.example.messages)
-        tally.lost_labels += sum(int(on.sum()) for _, on in whole) - sum(int(on.sum()) for _, on in sides)
+        is_text = not item.example.messages
+        uncut, _ = fitted_pair(sides, 2**62, is_text)
+        sides, note = fitted_pair(sides, context, is_text)
+        tally.lost_labels += _count_trained(uncut) - _count_trained(sides)
         if note:
             tally.note(note, item)
         if sides:
-            chosen, rejected = (int(trained.sum()) for _, trained in sides)
+            (chosen_ids, chosen_trained), (rejected_ids, rejected_trained) = sides
+            chosen = int(chosen_trained.sum())
+            rejected = int(rejected_trained.sum())
             tally.pairs.update(count=1, chosen=chosen, rejected=rejected, chosen_longer=int(chosen > rejected))
-            ids, trained = map(np.concatenate, zip(*sides, strict=True))
-            yield Placed((ids, trained), item.place, item.number, (), item.example.columns, len(sides[0][0]))
+            joined = np.concatenate([chosen_ids, rejected_ids]), np.concatenate([chosen_trained, rejected_trained])
+            yield Placed(joined, item.place, item.number, columns=item.example.columns, cut=len(chosen_ids))
 
 
-def _labelled(found: Iterator[tuple[Sourced, list]], context: int, tally: Tally) -> Iterator[Placed]:
-    for item, sides in found:
+def _labelled(rows: Iterator[tuple[Sourced, list]], context: int, tally: Tally) -> Iterator[Placed]:
+    for item, sides in rows:
         for example, side in zip((item.example, item.example.rejected), sides, strict=False):
             if not (side and example):
                 continue
@@ -293,18 +357,22 @@ def examples_of(
     source: Any, config: Config, tokenizer: Any, tally: Tally, vision: Vision | None, day: date
 ) -> Iterator[Placed]:
     """The examples of `source`, made as they are asked for."""
-    if (kind := wanted_kind(config)) == "plain":
+    kind = wanted_kind(config)
+    if kind == "plain":
         return _tokenized(source, config, tokenizer, tally, vision, day)
     sides = _sides_of(source, config, tokenizer, tally, day)
-    return (_pairs if kind == "pairs" else _labelled)(sides, int(config.context_length), tally)
+    place_sides = _pairs if kind == "pairs" else _labelled
+    return place_sides(sides, int(config.context_length), tally)
 
 # %% ../../nbs/data/14_examples.ipynb #3b30f2e9
 def dummy_examples(config: Config, vocabulary: int, tally: Tally) -> Iterator[Placed]:
     """Random tokens that fill the context, in the kind of row that the objective wants."""
-    generator, length = np.random.default_rng(0), int(config.context_length)
-    sides = 2 if wanted_kind(config) == "pairs" else 1
-    tally.read = tally.lengths[length] = config.dataset_samples or 512
+    generator = np.random.default_rng(0)
+    length = int(config.context_length)
+    is_pair = wanted_kind(config) == "pairs"
+    tally.read = config.dataset_samples or 512
+    tally.lengths[length] = tally.read
     for number in range(1, tally.read + 1):
-        ids = generator.integers(vocabulary, size=sides * length, dtype=np.int32)
-        row, columns = (ids, np.arange(len(ids)) % length > 0), {"label": number % 2 == 0}
-        yield Placed(row, "row", number, (), columns, length * (sides - 1))
+        ids = generator.integers(vocabulary, size=2 * length if is_pair else length, dtype=np.int32)
+        trained = np.arange(len(ids)) % length > 0  # All but the first token of each side
+        yield Placed((ids, trained), "row", number, columns={"label": number % 2 == 0}, cut=length if is_pair else 0)

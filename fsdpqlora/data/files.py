@@ -29,65 +29,85 @@ Numbered = Iterator[tuple[int, Any]]
 
 
 def too_long(where: str) -> Refused:
-    """The refusal of a row past the limit."""
+    """The error for a row that is longer than `ROW_LIMIT`."""
     return Refused(f"{where} holds more than {ROW_LIMIT:,} characters, the limit for a row. Split it or remove it.")
 
 
 def too_deep(where: str) -> Refused:
-    """The refusal of a row that Python's JSON cannot follow."""
+    """The error for a row that is nested too deeply for Python's JSON decoder."""
     return Refused(f"{where} nests lists or objects many hundreds deep, past what can be read. Flatten or remove it.")
 
 
 def _lines(file: IO[str], name: str) -> Iterator[str]:
-    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))  # Any line that passes may be one cell
+    """The file's lines. One that is longer than a row may be is refused, without being read in full."""
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))  # A single cell may fill a whole line
     for number, line in enumerate(iter(lambda: file.readline(ROW_LIMIT + 2), ""), 1):
         if len(line) > ROW_LIMIT + 1:
             raise too_long(f"{name}, line {number}")
         yield line
 
 # %% ../../nbs/data/00_files.ipynb #645255f0
+_WINDOW = 2 * ROW_LIMIT  # Characters that are read at a time
+# Space, commas, byte-order marks and brackets. A `[` before an object is left for `opens_rows` to judge.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\]\ufeff]|\[(?!\s*\{))*")
+_BETWEEN_WRAPPED_ROWS = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder()
 
 
+def _decode_row(text: str, start: int, is_last_window: bool, name: str, line: int) -> tuple[Any, int]:
+    """The JSON value that begins at `start`, and the position where it ends."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise too_deep(f"{name}, line {line}") from None
+    except json.JSONDecodeError as error:
+        # A valid row that runs past the end of the window fails to decode too
+        if not is_last_window and (error.pos - start > ROW_LIMIT or error.msg.startswith("Unterminated")):
+            raise too_long(f"{name}, line {line}") from None
+        raise Refused(f"{name}, line {line} is not valid JSON ({error.msg}). Repair or remove that row.") from None
+    if end - start > ROW_LIMIT:
+        raise too_long(f"{name}, line {line}")
+    return value, end
+
+# %% ../../nbs/data/00_files.ipynb #362f91a9
 def json_rows(file: IO[str], name: str, known: Set[str] = frozenset()) -> Numbered:
     """Each top-level value of a JSON or JSONL file, or of the array that it holds."""
-    decoder, text = json.JSONDecoder(), file.read(2 * ROW_LIMIT)
-    wrapped, ended = wrapped_list(text, known), len(text) < 2 * ROW_LIMIT
-    at, line = wrapped + bool(wrapped), 1 + text.count("\n", 0, wrapped)
-    between = re.compile(r"[\s,]*") if wrapped else _BETWEEN_ROWS
+    text = file.read(_WINDOW)
+    is_last_window = len(text) < _WINDOW
+    list_start = wrapped_list(text, known)  # The `[` of the rows in a wrapper such as {"data": [...]}, or else 0
+    is_wrapped = list_start > 0
+    between_rows = _BETWEEN_WRAPPED_ROWS if is_wrapped else _BETWEEN_ROWS
+    position = list_start + 1 if is_wrapped else 0
+    line = 1 + text.count("\n", 0, list_start)
     open_lists = 0
     while True:
-        if not ended and len(text) - at <= ROW_LIMIT:
-            more = file.read(2 * ROW_LIMIT)
-            text, at, ended = text[at:] + more, 0, len(more) < 2 * ROW_LIMIT
-        if gap := between.match(text, at).group():  # type: ignore[union-attr]
-            line, at = line + gap.count("\n"), at + len(gap)
+        if not is_last_window and len(text) - position <= ROW_LIMIT:  # The next row may not be whole in the window
+            more = file.read(_WINDOW)
+            is_last_window = len(more) < _WINDOW
+            text = text[position:] + more
+            position = 0
+        gap = between_rows.match(text, position).group()  # type: ignore[union-attr]
+        if gap:
+            position += len(gap)
+            line += gap.count("\n")
             open_lists += gap.count("[") - gap.count("]")
-            continue
-        if wrapped and text[at : at + 1] in "]":
-            return check_wrapper_ends(text[at + 1 :] + file.read(ROW_LIMIT), name, known)
-        if at == len(text) and open_lists > 0:
-            raise Refused(f"{name} ends at line {line}, inside its list of rows. It was cut off: copy it again.")
-        if at == len(text):
+        elif is_wrapped and (position == len(text) or text[position] == "]"):
+            check_wrapper_ends(text[position + 1 :] + file.read(ROW_LIMIT), name, known)
             return
-        if not wrapped and opens_rows(text, at, known):
-            at += 1
+        elif position == len(text):
+            if open_lists > 0:
+                raise Refused(f"{name} ends at line {line}, inside its list of rows. It was cut off: copy it again.")
+            return
+        elif not is_wrapped and opens_rows(text, position, known):
+            position += 1
             open_lists += 1
-            continue
-        try:
-            value, end = decoder.raw_decode(text, at)
-        except RecursionError:
-            raise too_deep(f"{name}, line {line}") from None
-        except json.JSONDecodeError as error:
-            if not ended and (error.pos - at > ROW_LIMIT or error.msg.startswith("Unterminated")):
-                raise too_long(f"{name}, line {line}") from None
-            raise Refused(f"{name}, line {line} is not valid JSON ({error.msg}). Repair or remove that row.") from None
-        if end - at > ROW_LIMIT:
-            raise too_long(f"{name}, line {line}")
-        yield line, value
-        line, at = line + text.count("\n", at, end), end
+        else:
+            value, end = _decode_row(text, position, is_last_window, name, line)
+            yield line, value
+            line += text.count("\n", position, end)
+            position = end
 
-# %% ../../nbs/data/00_files.ipynb #9a49994c
+# %% ../../nbs/data/00_files.ipynb #da1bd603
 def _numbered_cells(reader: Any, name: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
     line = skipped + 1
     try:
@@ -101,27 +121,37 @@ def _numbered_cells(reader: Any, name: str, skipped: int) -> Iterator[tuple[int,
 def table_rows(file: IO[str], name: str, known: Set[str], usual: str = ",") -> Numbered:
     """Each row of a delimited file, as text by column."""
     lines = _lines(file, name)
-    if not (first := list(islice(lines, HEADER_WITHIN))):
+    first_lines = list(islice(lines, HEADER_WITHIN))
+    if not first_lines:
         return
-    separator, skipped = find_separator(first, known, usual)
-    spaced = first[skipped].count(f"{separator} ") == first[skipped].count(separator) > 0  # Typed as `a, b`
-    reader = csv.reader(chain(first[skipped:], lines), delimiter=separator, strict=True, skipinitialspace=spaced)
+    separator, skipped = find_separator(first_lines, known, usual)
+    # In a table that was typed as `a, b`, the space after each separator is no part of a cell
+    n_separators = first_lines[skipped].count(separator)
+    is_spaced = n_separators > 0 and first_lines[skipped].count(f"{separator} ") == n_separators
+    table_lines = chain(first_lines[skipped:], lines)
+    reader = csv.reader(table_lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
     fix = f"Put double quotes around any cell that holds {separator!r}."
     yield from named_rows(_numbered_cells(reader, name, skipped), f"{name}, line", known, fix)
 
 # %% ../../nbs/data/00_files.ipynb #5d5f7775
 class Prose(dict[str, str]):
-    """A row that is a piece of a text file. Its length is ours, and says nothing of the context that it needs."""
+    """A row that is a piece of a text file. We chose its length, so that says nothing about the context it needs."""
 
 
 def text_rows(file: IO[str], name: str) -> Numbered:
     """A text file in pieces of about 100,000 characters."""
     piece: list[str] = []
-    size, start = 0, 1
+    size = 0
+    start = 1
     for number, line in enumerate(_lines(file, name), 1):
-        if piece and size + len(line) > (ROW_LIMIT // 2 if piece[-1].strip() else ROW_LIMIT // 10):
+        # We cut after a blank line if we can, and inside a paragraph only once the piece is much longer
+        in_paragraph = bool(piece and piece[-1].strip())
+        limit = ROW_LIMIT // 2 if in_paragraph else ROW_LIMIT // 10
+        if piece and size + len(line) > limit:
             yield start, Prose(text="".join(piece))
-            piece, size, start = [], 0, number
+            piece = []
+            size = 0
+            start = number
         piece.append(line)
         size += len(line)
     if piece:
@@ -154,15 +184,19 @@ def _opened(path: Path) -> Iterator[Any]:
 
 # %% ../../nbs/data/00_files.ipynb #e501813a
 def _is_table(lines: list[str], known: Set[str], separator: str) -> bool:
+    """Whether a file's first lines are a table: a header of known columns, or rows that all fit their header."""
     rows = [row for row in csv.reader(lines, delimiter=separator) if any(row)]
     if not rows:
         return False
-    index, count = find_header(rows, known)
+    index, n_known = find_header(rows, known)
     header, *body = rows[index:]
-    # The last row may go on past these lines
-    is_regular = bool(body) and all(len(row) == len(header) for row in body[:-1] or body) and all(header)
-    has_names = count > 1 or separator == "\t"
-    return len(header) > 1 and (count == len(header) or is_regular and has_names)
+    if len(header) <= 1:
+        return False
+    if n_known == len(header):
+        return True
+    whole_rows = body[:-1] or body  # The last row may go on past these lines
+    is_regular = bool(body) and all(header) and all(len(row) == len(header) for row in whole_rows)
+    return is_regular and (n_known > 1 or separator == "\t")
 
 
 def content_type(path: Path, known: Set[str]) -> str:
@@ -172,7 +206,7 @@ def content_type(path: Path, known: Set[str]) -> str:
         return ".txt" if suffix == ".md" else suffix
     with _opened(path) as file:
         lines = list(islice(_lines(file, path.name), HEADER_WITHIN))
-    if re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', "".join(lines)):
+    if re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:', "".join(lines)):  # It starts with an object's first key
         return ".json"
     return ".tsv" if any(_is_table(lines, known, separator) for separator in "\t,;|") else ".txt"
 

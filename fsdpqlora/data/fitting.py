@@ -83,39 +83,51 @@ def _thinking_switch(chat: ChatTemplate) -> str | None:
 
 # %% ../../nbs/data/24_fitting.ipynb #024c7c58
 def _needs(example: Example, switch: str | None) -> Iterator[str]:
+    """What an example needs of a template: a tool `list`, tool `calls`, or `thinking`."""
     if example.tools:
         yield "list"
     for turn in example.messages:
         if turn.get("tool_calls") or turn["role"] == "tool":
             yield "calls"
-        reasons = turn["role"] == "assistant" and (turn.get("reasoning_content") or split_thought(turn["content"])[0])
-        if reasons and switch not in example.options:
-            yield "thinking"
+        if turn["role"] == "assistant" and switch not in example.options:
+            reasoning = turn.get("reasoning_content") or split_thought(turn["content"])[0]
+            if reasoning:
+                yield "thinking"
 
 
 def _needs_among(lacking: set[str], switch: str | None, config: Config, sees_images: bool) -> set[str]:
+    """Which of the `lacking` features some training or validation row needs."""
     sources = [source for source in (config.dataset, config.eval_dataset) if source is not None]
     configs = [config, replace(config, dataset_samples=None, dataset_subset=None, dataset_split=None)]
-    found: set[str] = set()
-    for source, own in zip(sources, configs, strict=False):
-        if found == lacking or is_dummy(source):
+    needed: set[str] = set()
+    for source, source_config in zip(sources, configs, strict=False):
+        if needed == lacking or is_dummy(source):
             continue
-        for item in read_examples(source, own, sees_images):
+        for item in read_examples(source, source_config, sees_images):
             for side in filter(None, (item.example, item.example.rejected)):
-                found |= lacking.intersection(_needs(side, switch))
-            if found == lacking:
+                needed |= lacking.intersection(_needs(side, switch))
+            if needed == lacking:
                 break
-    return found
+    return needed
 
 # %% ../../nbs/data/24_fitting.ipynb #4d9e1ffa
 def with_fitting_template(config: Config, tokenizer: Any, sees_images: bool = False) -> tuple[Config, list[str]]:
     """`config`, with the template and the options that its data needs; and the reason for each change."""
     chat = ChatTemplate(tokenizer)
     switch = _thinking_switch(chat)
-    lacks = {"thinking": bool(switch)}
+    lacking = set()
+    if switch:
+        lacking.add("thinking")
+    # Our Jinja can only go in front of a single template that takes content as text
     if isinstance(tokenizer.chat_template, str) and not chat.form.content_parts:
-        lacks |= {"list": not chat.writes_tool_list, "calls": not (chat.writes_calls and chat.writes_results)}
-    needs = _needs_among({name for name in lacks if lacks[name]}, switch, config, sees_images)
+        if not chat.writes_tool_list:
+            lacking.add("list")
+        if not (chat.writes_calls and chat.writes_results):
+            lacking.add("calls")
+    needs = _needs_among(lacking, switch, config, sees_images)
+    if not needs:
+        return config, []
+
     options = dict(chat.options)
     reasons = []
     if switch and "thinking" in needs:
@@ -125,4 +137,4 @@ def with_fitting_template(config: Config, tokenizer: Any, sees_images: bool = Fa
     if pieces:
         config = replace(config, chat_template="".join(pieces) + tokenizer.chat_template)
         reasons.append("chat_template: the model's would leave out the rows' tools, so it now writes them as text")
-    return (replace(config, chat_template_kwargs=options or None) if needs else config), reasons
+    return replace(config, chat_template_kwargs=options or None), reasons

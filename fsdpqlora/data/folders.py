@@ -25,24 +25,33 @@ _HELD_OUT = {"test", "testing", "valid", "validation", "val", "dev", "eval", "ho
 
 
 def _words(name: str) -> list[str]:
-    """Those that tell one file from another: `testset-00000-of-00001.parquet` has only `test`."""
-    words = re.findall(r"[a-z]+", re.sub(r"(\.\w+)?(\.gz)?$", "", name.lower(), count=1))
+    """The words of a name that tell one file from another: `testset-00000-of-00001.parquet` has only `test`."""
+    stem = re.sub(r"(\.\w+)?(\.gz)?$", "", name.lower(), count=1)
+    words = re.findall(r"[a-z]+", stem)
     return [word.removesuffix("set") for word in words if word not in ("set", "data", "dataset", "split", "of")]
+
+
+def _is_split_name(name: str) -> bool:
+    """Whether a file's or a folder's name says nothing but that it is held out."""
+    words = _words(name)
+    return bool(words) and _HELD_OUT.issuperset(words)
 
 
 def _held_out(files: list[Path]) -> list[Path]:
     root = os.path.commonpath([file.parent for file in files])
     words = {file: _words(file.name) for file in files}
-    others = {frozenset(own) - _TRAINING for own in words.values() if _HELD_OUT.isdisjoint(own)}
-    has_training = any(_TRAINING.intersection(own) for own in words.values())
+    # The topic of `sql_train.csv` is {"sql"}
+    training_topics = {frozenset(name) - _TRAINING for name in words.values() if _HELD_OUT.isdisjoint(name)}
+    has_training = any(_TRAINING.intersection(name) for name in words.values())
 
     def is_held_out(file: Path) -> bool:
-        if any(_HELD_OUT.issuperset(_words(name) or [""]) for name in file.relative_to(root).parts):
+        if any(map(_is_split_name, file.relative_to(root).parts)):
             return True
-        own = words[file]
-        if _HELD_OUT.isdisjoint(own):
+        name = words[file]
+        if _HELD_OUT.isdisjoint(name):
             return False
-        return frozenset(own) - _HELD_OUT - _TRAINING in others or has_training and own[-1] in _HELD_OUT
+        topic = frozenset(name) - _HELD_OUT - _TRAINING
+        return topic in training_topics or (has_training and name[-1] in _HELD_OUT)
 
     return list(filter(is_held_out, files))
 
@@ -82,7 +91,9 @@ def file_notes(source: str, known: Set[str]) -> list[str]:
     notes = []
     if not Path(source).expanduser().is_file():
         notes.append(f"Files read: {_listed(files)}.")
-    if left_out := sorted(set(_all_files(source)) - set(files), key=lambda f: (suffix_of(f) not in SUFFIXES, f)):
+    left_out = list(set(_all_files(source)) - set(files))
+    left_out.sort(key=lambda file: (suffix_of(file) not in SUFFIXES, file))  # Those that could be data come first
+    if left_out:
         notes.append(f"Files left out: {_listed(left_out)}. To read one, name it as a --dataset of its own.")
     encodings = {file: encoding_of(file) for file in files if suffix_of(file) not in BINARY}
     for encoding in sorted(set(encodings.values()) - {UTF_8}):

@@ -15,6 +15,7 @@ from ..errors import Refused
 
 # %% ../../nbs/data/23_formatted.ipynb #570aceaa
 _EMPTY_THOUGHT = r"\s*(?:<think>\s*(?:</think>\s*)?)?"
+# A prompt that starts with a common template's opening, and ends with a common header of a reply
 _OTHER_FORMAT = re.compile(
     r"(<s>|<bos>)?\s*(<[|｜][^<>]+[|｜]>|\[INST\]|<start_of_turn>).*"
     rf"((?i:assistant|model)[|｜>]*(<\|end_header_id\|>)?|\[/INST\]){_EMPTY_THOUGHT}",
@@ -26,13 +27,17 @@ def _reply_start(prompt: str, reply: str, chat: ChatTemplate) -> int | None:
     """Where the reply begins in `prompt + reply`, if the header is at their seam. Either of them may hold it."""
     header = chat.reply_header.partition("<think>")[0].strip()
     bos = chat.tokenizer.bos_token or ""
+    # The first characters of what the template opens with, with and without its start token
     openings = {text.lstrip()[:4] for text in (chat.opening, chat.opening.removeprefix(bos))} - {""}
     if not header or not prompt.lstrip().startswith(tuple(openings)):
         return None
     if re.search(rf"{re.escape(header)}{_EMPTY_THOUGHT}\Z", prompt):
         return len(prompt)
-    found = re.compile(rf"{re.escape(header)}\s*").search(prompt + reply, max(0, len(prompt) - len(header)))
-    return found.end() if found and not (prompt + reply)[len(prompt) : found.start()].strip() else None
+    text = prompt + reply
+    match = re.compile(rf"{re.escape(header)}\s*").search(text, max(0, len(prompt) - len(header)))
+    if not match or text[len(prompt) : match.start()].strip():  # Only space may come before a header in the reply
+        return None
+    return match.end()
 
 
 def as_formatted(example: Example, chat: ChatTemplate) -> tuple[str, str] | None:
@@ -42,7 +47,8 @@ def as_formatted(example: Example, chat: ChatTemplate) -> tuple[str, str] | None
     prompt, reply = (turn["content"] for turn in example.messages)
     start = _reply_start(prompt, reply, chat)
     closing = chat.token.match(chat.reply_header)
-    if start is None and closing and prompt.rstrip().endswith(closing[0]):  # Neither of them has the header
+    # The prompt may stop at the token that closes the user's turn. We then add the rest of the header.
+    if start is None and closing and prompt.rstrip().endswith(closing[0]):
         prompt = prompt.rstrip().removesuffix(closing[0]) + chat.reply_header
         start = _reply_start(prompt, reply, chat)
     if start is None and _OTHER_FORMAT.fullmatch(prompt):
@@ -53,13 +59,19 @@ def as_formatted(example: Example, chat: ChatTemplate) -> tuple[str, str] | None
     if start is None:
         return None
     bos = chat.tokenizer.bos_token or ""
-    missing = bos if chat.opening.startswith(bos) and not prompt.startswith(bos) else ""
-    return missing + (prompt + reply)[:start], without_stops((prompt + reply)[start:], chat)
+    missing_bos = bos if chat.opening.startswith(bos) and not prompt.startswith(bos) else ""
+    text = prompt + reply
+    return missing_bos + text[:start], without_stops(text[start:], chat)
 
 # %% ../../nbs/data/23_formatted.ipynb #744b345c
 def formatted_system(prompt: str, chat: ChatTemplate) -> str | None:
     """The system prompt that a formatted prompt starts with, if it has one."""
+    # Two known words show what the template writes before and after a system prompt
     text = chat.probe([{"role": "system", "content": "ZqS"}, {"role": "user", "content": "ZqU"}])
-    before, found, rest = text.partition("ZqS")
-    system, has_end, _ = prompt.removeprefix(before).partition(rest.partition("ZqU")[0] or "ZqU")
-    return system if found and has_end and prompt.startswith(before) and before != chat.opening else None
+    before, has_system, rest = text.partition("ZqS")
+    # If a system prompt starts just as a user's turn does, we could not tell the two apart
+    if not has_system or before == chat.opening or not prompt.startswith(before):
+        return None
+    after = rest.partition("ZqU")[0] or "ZqU"
+    system, has_end, _ = prompt.removeprefix(before).partition(after)
+    return system if has_end else None

@@ -46,7 +46,8 @@ _PARTS = {
     **{name: (name,) for name in ("input", "context", "chat_template_kwargs", "input_ids", "labels", "attention_mask")},
 }
 _PLAIN_COLUMNS = {name for names in _PARTS.values() for name in names}
-TURNS, RESPONSES = _PARTS["turns"], _PARTS["response"]
+TURNS = _PARTS["turns"]
+RESPONSES = _PARTS["response"]
 PROMPTS = (*_PARTS["prompt"], "input")
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "accepted", "preferred", "preferred_output")
 REJECTED = (
@@ -59,7 +60,7 @@ REJECTED = (
 )
 _CHAT_PARTS = ["system", "tools", "chat_template_kwargs"]
 NO_COLUMN = "there is no column"
-_FIELD = re.compile(r"\{([^{}\"]+)\}")
+_FIELD = re.compile(r"\{([^{}\"]+)\}")  # A {column} in a prompt template
 
 
 def known_columns(config: Config) -> set[str]:
@@ -69,20 +70,24 @@ def known_columns(config: Config) -> set[str]:
     return {*_PLAIN_COLUMNS, *CHOSEN, *REJECTED, *(column_key(name) for name in named if name)}
 
 # %% ../../nbs/data/02_layouts.ipynb #1a8b5bb4
-def _parts_in_use(found: dict[str, list[str]], named: dict[str, str], has_template: bool) -> list[str]:
+def _parts_in_use(candidates: dict[str, list[str]], named: dict[str, str], has_template: bool) -> list[str]:
     """Which parts make up a row, given the columns that could play each."""
     if "text" in named:
         return ["text"]
-    if found["turns"] and not named:
+    if candidates["turns"] and not named:
         return ["turns", *_CHAT_PARTS]
-    if found["response"] and (found["prompt"] or has_template or "response" in named):
-        others = [] if has_template else ["prompt", "input", "context"]
-        return ["response", "history", *_CHAT_PARTS, *(named or ["reasoning"]), *others]
+    if candidates["response"] and (candidates["prompt"] or has_template or "response" in named):
+        parts = ["response", "history", *_CHAT_PARTS]
+        # A user who names columns gets no reasoning column that they did not ask for
+        parts += list(named) if named else ["reasoning"]
+        if not has_template:
+            parts += ["prompt", "input", "context"]
+        return parts
     if named:
         return []
-    if found["input_ids"] and (found["labels"] or found["mask"] or not found["text"]):
+    if candidates["input_ids"] and (candidates["labels"] or candidates["mask"] or not candidates["text"]):
         return ["input_ids", "labels", "mask", "attention_mask"]
-    return ["text"] if found["text"] and not found["response"] else []
+    return ["text"] if candidates["text"] and not candidates["response"] else []
 
 # %% ../../nbs/data/02_layouts.ipynb #52977ab8
 @lru_cache(maxsize=256)
@@ -90,23 +95,35 @@ def find_layout(
     columns: tuple[str, ...], prompt: str | None, response: str | None, template: str | None, text: str | None = None
 ) -> dict:
     """The column that plays each part. The arguments after the first are the user's flags."""
-    listed, flags = f"The columns are: {', '.join(columns)}.", {"prompt": prompt, "response": response, "text": text}
+    listed = f"The columns are: {', '.join(columns)}."
+    flags = {"prompt": prompt, "response": response, "text": text}
     named = {part: column_key(name) for part, name in flags.items() if name}
-    named |= {f"{{{name}}}": column_key(name) for name in _FIELD.findall(template or "")}
-    for name in set(named.values()) - set(columns):
-        raise Refused(f"{NO_COLUMN} {name!r}. {listed}")
+    for name in _FIELD.findall(template or ""):
+        named["{" + name + "}"] = column_key(name)
+    missing = [name for name in named.values() if name not in columns]
+    if missing:
+        raise Refused(f"{NO_COLUMN} {missing[0]!r}. {listed}")
+
     free = [name for name in columns if name not in named.values()]
-    found = {part: [name for name in names if name in free] for part, names in _PARTS.items()}
-    found |= {part: [name] for part, name in named.items()}
-    if not found["prompt"]:
-        found["prompt"], found["input"] = found["input"] or found["turns"][: bool(response)], []
-    if not (parts := _parts_in_use(found, named, bool(template))):
+    candidates = {part: [name for name in names if name in free] for part, names in _PARTS.items()}
+    candidates |= {part: [name] for part, name in named.items()}
+    if not candidates["prompt"]:
+        if candidates["input"]:
+            candidates["prompt"] = candidates["input"]
+            candidates["input"] = []
+        elif response:  # A conversation is the prompt of the response that the user named
+            candidates["prompt"] = candidates["turns"][:1]
+
+    parts = _parts_in_use(candidates, named, bool(template))
+    if not parts:
         fix = "Pass --prompt_column NAME --response_column NAME, or --text_column NAME."
         raise Refused(f"the layout is unclear. {listed} {fix}")
-    for part in (part for part in parts if len(found[part]) > 1):
-        fix = f"Pass --{part}_column {shlex.quote(str(found[part][0]))}" if part in flags else "Remove one"
-        raise Refused(f"{' and '.join(found[part])} could each be the {part}. {listed} {fix}.")
-    return {part: found[part][0] for part in parts if found[part]}
+    for part in parts:
+        names = candidates[part]
+        if len(names) > 1:
+            fix = f"Pass --{part}_column {shlex.quote(str(names[0]))}" if part in flags else "Remove one"
+            raise Refused(f"{' and '.join(names)} could each be the {part}. {listed} {fix}.")
+    return {part: candidates[part][0] for part in parts if candidates[part]}
 
 # %% ../../nbs/data/02_layouts.ipynb #4fdfcc9a
 _CLASS = re.compile(r"(\w+_)?(labels?|class|classification|sentiment|intent|emotion)(_(name|text|id))?")
@@ -122,7 +139,8 @@ def class_columns(cells: dict[str, Any]) -> tuple[str, str] | None:
     classes = list(filter(_CLASS.fullmatch, cells))
     if len(classes) == 1:
         return texts[0], classes[0]
-    if classes := classes or list(filter(_MAYBE_CLASS.fullmatch, cells)):
+    classes = classes or list(filter(_MAYBE_CLASS.fullmatch, cells))
+    if classes:
         raise Refused(
             f"the layout is unclear. The columns are: {', '.join(cells)}. To learn the class, pass "
             f"--prompt_column {texts[0]} --response_column {classes[-1]}. To learn the text, --text_column {texts[0]}."
@@ -131,19 +149,21 @@ def class_columns(cells: dict[str, Any]) -> tuple[str, str] | None:
 
 # %% ../../nbs/data/02_layouts.ipynb #c7fbd2c2
 def _check_is_example(cells: dict[str, Any]) -> None:
-    if rejected := next((name for name in cells if "rejected" in name.split("_") and as_text(cells[name])), None):
+    rejected = next((name for name in cells if "rejected" in name.split("_") and as_text(cells[name])), None)
+    if rejected:
         raise Refused(
             f"the column {rejected} suggests preference data. Pairs need the columns chosen and rejected in every "
             "row, and an --objective such as dpo. To learn only the good replies, pass --response_column chosen."
         )
     label = next((name for name in LABELS if verdict_of(cells.get(name)) is not None), None)
-    if label and not cells.keys().isdisjoint(_PARTS["turns"] + _PARTS["response"]):
+    has_reply = not cells.keys().isdisjoint(TURNS + RESPONSES)
+    if label and has_reply:
         raise Refused(
             f"the column {label} suggests KTO data, in which some replies are bad ones. Pass --objective kto, or keep "
             "only the good rows and drop that column, or name a --response_column to learn them all."
         )
     speakers = (as_text(cells.get(name)) for name in SPEAKER_KEYS)
-    if any(column_key(name) in ROLES for name in speakers if name) and cells.keys().isdisjoint(RESPONSES + TURNS):
+    if not has_reply and any(column_key(name) in ROLES for name in speakers if name):
         raise Refused(
             'a row is a single turn. Put the turns of each conversation in one {"messages": [...]}, or add a column '
             "conversation_id. If it is plain text, pass --text_column NAME."
@@ -160,9 +180,10 @@ class Example:
     images: list = field(default_factory=list)  # One for each <image>
     options: dict[str, Any] = field(default_factory=dict)  # For the chat template
     tokens: tuple[list[int], list[bool]] | None = None  # Ids, and whether each is trained
-    rejected: "Example | None" = None  # If this is the chosen side of a pair: the other
+    rejected: "Example | None" = None  # The rejected side, if this is the chosen side of a pair
     columns: dict[str, Any] = field(default_factory=dict)  # The row's other cells, for a loss that reads them
-    has_bare_prompt: bool = field(default=False, compare=False)  # It was a text in a column, and not a list of turns
+    # Whether the prompt was a text in a column, and not a list of turns
+    has_bare_prompt: bool = field(default=False, compare=False)
 
 # %% ../../nbs/data/02_layouts.ipynb #8f397530
 def _from_tokens(parts: dict[str, Any]) -> Example:
@@ -173,23 +194,31 @@ def _from_tokens(parts: dict[str, Any]) -> Example:
             raise Refused(f"{name} is not a list of whole numbers, one for each token. Repair or remove that row.")
     if not all(0 <= token < 2**31 for token in ids):
         raise Refused("input_ids holds a number that is no token's id. Repair or remove that row.")
-    labels, mask, real = (lists.get(name, [1] * len(ids)) for name in ("labels", "mask", "attention_mask"))
-    kept = [index for index in range(len(ids)) if real[index]]
+    ones = [1] * len(ids)
+    labels = lists.get("labels", ones)
+    mask = lists.get("mask", ones)
+    attention_mask = lists.get("attention_mask", ones)
+    kept = [index for index in range(len(ids)) if attention_mask[index]]
     if "labels" in lists and any(labels[index] not in (-100, ids[index]) for index in kept):
         raise Refused("its labels are not its input_ids. Give each token its own id or -100, and do not shift them.")
-    return Example([], tokens=([ids[i] for i in kept], [labels[i] != -100 and bool(mask[i]) for i in kept]))
+    trained = [labels[index] != -100 and bool(mask[index]) for index in kept]
+    return Example([], tokens=([ids[index] for index in kept], trained))
 
 # %% ../../nbs/data/02_layouts.ipynb #00e99787
 def holds_turns(value: Any) -> bool:
     """Whether a cell is a turn, or a list of them."""
-    return is_turn(value) or isinstance(value, list) and bool(value) and is_turn(value[0])
+    if isinstance(value, list):
+        return bool(value) and is_turn(value[0])
+    return is_turn(value)
 
 
 def unpacked_turns(cell: Any) -> Any:
     """The turns that a cell of a CSV holds as text, or else the cell."""
     if isinstance(cell, str) and re.match(r"""\[\s*\{\s*["'](role|from|content)["']""", cell):
         with suppress(Refused):
-            return turns if holds_turns(turns := decoded(cell, "it")) else cell
+            turns = decoded(cell, "it")
+            if holds_turns(turns):
+                return turns
     return cell
 
 
@@ -197,19 +226,25 @@ _PART_TYPES = ("text", "image_url", "audio", "input_audio", "video")  # A list w
 
 
 def _turns(value: Any, role: str, read: TurnReader) -> list[Message]:
-    if not holds_turns(value):
-        has_parts = isinstance(value, list) and any(isinstance(p, dict) and p.get("type") in _PART_TYPES for p in value)
-        return read({"role": role, "content": value}) if has_parts else [{"role": role, "content": flat_text(value)}]
-    return [message for turn in (value if isinstance(value, list) else [value]) for message in read(turn)]
+    """The messages in a cell. One that holds no turns is a single message from `role`."""
+    if holds_turns(value):
+        turns = value if isinstance(value, list) else [value]
+        return [message for turn in turns for message in read(turn)]
+    if isinstance(value, list) and any(isinstance(part, dict) and part.get("type") in _PART_TYPES for part in value):
+        return read({"role": role, "content": value})
+    return [{"role": role, "content": flat_text(value)}]
 
 
 def _joined(prompt: list[Message], response: list[Message]) -> list[Message]:
-    said, replied = ([(turn["role"], turn["content"].strip()) for turn in turns] for turns in (prompt, response))
-    if len(said) == 1 and said[0] in replied[:-1]:
+    """The prompt and then the response, without the turns of the prompt that the response repeats."""
+    asked = [(turn["role"], turn["content"].strip()) for turn in prompt]
+    before_reply = [(turn["role"], turn["content"].strip()) for turn in response[:-1]]
+    if len(asked) == 1 and asked[0] in before_reply:
         return response
     context = [turn | {"train": False} if turn["role"] == "assistant" else turn for turn in prompt]
-    repeated = max(count for count in range(len(said) + 1) if said[len(said) - count :] == replied[:-1][:count])
-    return context + response[repeated:]
+    # The longest end of the prompt that the response starts with
+    overlap = max(count for count in range(len(asked) + 1) if asked[len(asked) - count :] == before_reply[:count])
+    return context + response[overlap:]
 
 # %% ../../nbs/data/02_layouts.ipynb #2618e92d
 def _prompt(parts: dict[str, Any], template: str | None, read: TurnReader) -> list[Message]:
@@ -217,30 +252,50 @@ def _prompt(parts: dict[str, Any], template: str | None, read: TurnReader) -> li
         text = _FIELD.sub(lambda match: as_text(parts[match[0]]), template.replace("\\n", "\n"))
         return [{"role": "user", "content": text}]
     turns = _turns(unpacked_turns(parts["prompt"]), "user", read) if "prompt" in parts else []
-    before, after = (as_text(parts.get(part)) for part in ("context", "input"))
+    before = as_text(parts.get("context"))
+    after = as_text(parts.get("input"))
     if turns and (before.strip() or after.strip()):
         pieces = before, turns[-1]["content"], after
         turns[-1]["content"] = "\n\n".join(piece for piece in pieces if piece.strip())
     return turns
 
 
+def _history(cell: Any, read: TurnReader) -> list[Message]:
+    """The messages of a history column, which lists turns or [prompt, reply] pairs."""
+    messages: list[Message] = []
+    for entry in decoded(cell or [], "the history"):
+        if isinstance(entry, dict):
+            messages += read(entry)
+        else:
+            messages += _turns(entry[0], "user", read)
+            messages += _turns(entry[1], "assistant", read)
+    return messages
+
+
+def _response(parts: dict[str, Any]) -> Any:
+    """The response's cell, decoded if it is a conversation that was saved as text."""
+    prompt = parts.get("prompt")
+    cell = parts["response"]
+    response = unpacked_turns(cell)
+    # After a plain-text prompt, a reply that looks like turns may be just the JSON that was asked for.
+    # We take it as a conversation only if it repeats the prompt.
+    is_ambiguous = isinstance(unpacked_turns(prompt), str) and holds_turns(response) and isinstance(cell, str)
+    if is_ambiguous and not any(prompt in turn.values() for turn in response):
+        return cell
+    return response
+
+
 def _from_columns(parts: dict[str, Any], template: str | None, read: TurnReader) -> list[Message]:
-    history: list[Message] = []
-    if parts.keys() == {"prompt", "response"} and all(isinstance(v, str) and v[:1] != "[" for v in parts.values()):
+    is_simple_pair = parts.keys() == {"prompt", "response"}
+    if is_simple_pair and all(isinstance(cell, str) and not cell.startswith("[") for cell in parts.values()):
         return [{"role": "user", "content": parts["prompt"]}, {"role": "assistant", "content": parts["response"]}]
-    for earlier in decoded(parts.get("history") or [], "the history"):
-        is_pair = not isinstance(earlier, dict)
-        history += (
-            _turns(earlier[0], "user", read) + _turns(earlier[1], "assistant", read) if is_pair else read(earlier)
-        )
-    # After a prompt that is only text, a reply that looks like turns may be just the JSON that was asked for
-    asked, response = parts.get("prompt"), unpacked_turns(parts["response"])
-    if isinstance(unpacked_turns(asked), str) and holds_turns(response) and isinstance(parts["response"], str):
-        response = response if any(asked in turn.values() for turn in response) else parts["response"]
+    history = _history(parts.get("history"), read)
+    response = _response(parts)
     messages = _joined(_prompt(parts, template, read), _turns(response, "assistant", read))
     if not template and "prompt" not in parts and all(turn["role"] != "user" for turn in messages):
         raise Refused("the layout is unclear: no column is known to hold the prompt. Pass --prompt_column NAME.")
-    if (reasoning := as_text(parts.get("reasoning"))) and reasoning not in messages[-1]["content"]:
+    reasoning = as_text(parts.get("reasoning"))
+    if reasoning and reasoning not in messages[-1]["content"]:
         messages[-1].setdefault("reasoning_content", reasoning)
     return history + messages
 
@@ -248,39 +303,55 @@ def _from_columns(parts: dict[str, Any], template: str | None, read: TurnReader)
 def _with_system(messages: list[Message], cell: Any, read: TurnReader) -> list[Message]:
     if cell is None:
         return messages
-    turn = cell if isinstance(cell, dict) and "parts" in cell else {"content": cell}  # The first is Gemini's
+    is_gemini_turn = isinstance(cell, dict) and "parts" in cell
+    turn = cell if is_gemini_turn else {"content": cell}
     system = read(turn | {"role": "system"})[0]["content"]
-    own = messages[0]["content"] if messages and messages[0]["role"] == "system" else None
-    if not system.strip() or system.strip() in (own or ""):
+    has_system_turn = bool(messages) and messages[0]["role"] == "system"
+    in_turns = messages[0]["content"] if has_system_turn else ""
+    if system.strip() in in_turns:  # An empty cell is in any text
         return messages
-    return [{"role": "system", "content": f"{system}\n\n{own}" if own else system}, *messages[own is not None :]]
+    if in_turns:
+        system = f"{system}\n\n{in_turns}"
+    others = messages[1:] if has_system_turn else messages
+    return [{"role": "system", "content": system}, *others]
 
 # %% ../../nbs/data/02_layouts.ipynb #e176ea77
 def _tools(cell: Any) -> list | None:
     if cell is None:
         return None
     listed = decoded(cell, "the list of tools")
-    if isinstance(listed, dict) and "tools" in listed:  # Bedrock's
+    if isinstance(listed, dict) and "tools" in listed:  # Bedrock's form, which we turn into Anthropic's
         specs = [dict(tool["toolSpec"]) for tool in listed["tools"]]
         listed = [{"input_schema": spec.pop("inputSchema")["json"]} | spec for spec in specs]
-    tools = [decoded(tool, "a tool") for tool in (listed if isinstance(listed, list) else [listed])]
-    for index, tool in enumerate(tools):
-        if "input_schema" in tool:  # Anthropic's
+    if not isinstance(listed, list):
+        listed = [listed]
+    tools = []
+    for entry in listed:
+        tool = decoded(entry, "a tool")
+        if "input_schema" in tool:  # Anthropic's form
             function = {key.replace("input_schema", "parameters"): value for key, value in tool.items()}
-            tools[index] = {"type": "function", "function": function}
-    declared = (tool.get("functionDeclarations") or tool.get("function_declarations") for tool in tools)
-    return [one for tool, many in zip(tools, declared, strict=True) for one in many or [tool]] or None
+            tool = {"type": "function", "function": function}
+        declarations = tool.get("functionDeclarations") or tool.get("function_declarations")
+        if declarations:  # Gemini lists several functions in one tool
+            tools.extend(declarations)
+        else:
+            tools.append(tool)
+    return tools or None
 
 
 def _restore_arguments(messages: list[Message], tools: list) -> None:
-    described = {function.get("name"): function for function in (tool.get("function", tool) for tool in tools)}
-    for function in (call["function"] for turn in messages for call in turn.get("tool_calls", [])):
-        known = (described.get(function["name"], {}).get("parameters") or {}).get("properties")
-        if isinstance(known, dict) and isinstance(arguments := function["arguments"], dict):
-            function["arguments"] = {
-                key: int(value) if _is_integer(value, known.get(key)) else value
-                for key, value in arguments.items()
-                if value is not None or known.get(key) is not None
+    """In each call, drop the nulls that its tool has no parameter for, and make its integers integers again."""
+    functions = [tool.get("function", tool) for tool in tools]
+    described = {function.get("name"): function for function in functions}
+    calls = [call["function"] for turn in messages for call in turn.get("tool_calls", [])]
+    for call in calls:
+        parameters = described.get(call["name"], {}).get("parameters") or {}
+        schemas = parameters.get("properties")
+        if isinstance(schemas, dict) and isinstance(call["arguments"], dict):
+            call["arguments"] = {
+                key: int(value) if _is_integer(value, schemas.get(key)) else value
+                for key, value in call["arguments"].items()
+                if value is not None or schemas.get(key) is not None
             }
 
 
@@ -300,13 +371,15 @@ def _conversation(parts: dict[str, Any], template: str | None, read: TurnReader)
         if example.tools:
             _restore_arguments(example.messages, example.tools)
         if "chat_template_kwargs" in parts:
-            example.options = without_nulls({**(decoded(parts["chat_template_kwargs"], "chat_template_kwargs") or {})})
+            options = decoded(parts["chat_template_kwargs"], "chat_template_kwargs") or {}
+            example.options = without_nulls({**options})
     except (AttributeError, TypeError, KeyError, IndexError):
         raise Refused("its turns or tools are malformed. A turn needs a role and content, and a call a name.") from None
     return example
 
 
 def _from_text(text: str) -> Example:
+    """Plain text, unless it is a conversation in Guanaco's layout."""
     if not text.lstrip().startswith("### Human:"):
         return Example([], text)
     pieces = re.split(r"### (Human|Assistant):", text)[1:]
@@ -315,23 +388,29 @@ def _from_text(text: str) -> Example:
 
 # %% ../../nbs/data/02_layouts.ipynb #09534130
 def _mark_images(messages: list[Message], count: int) -> None:
-    marks, users = sum(turn["content"].count(IMAGE) for turn in messages), [t for t in messages if t["role"] == "user"]
-    if not marks and users:
-        users[0]["content"] = (IMAGE + "\n") * count + users[0]["content"]
-    elif marks != count and (count or any(IMAGE in turn["content"].splitlines() for turn in messages)):  # Or it is HTML
+    """Check that there is a mark for each of `count` images. If there is none, put them before the first prompt."""
+    marks = sum(turn["content"].count(IMAGE) for turn in messages)
+    user_turns = [turn for turn in messages if turn["role"] == "user"]
+    if not marks and user_turns:
+        user_turns[0]["content"] = (IMAGE + "\n") * count + user_turns[0]["content"]
+    # In a row with no images, an <image> inside a line is taken to be HTML
+    elif marks != count and (count or any(IMAGE in turn["content"].splitlines() for turn in messages)):
         raise Refused(f"there are {count} pictures and {marks} {IMAGE} marks. Give one mark for each picture.")
 
 
 def _listed_images(cells: dict[str, Any]) -> list:
-    found = [cells.pop(name, None) for name in ("image", "images")]
-    return [
-        image for cell in found for image in (cell if isinstance(cell, list) else [cell]) if image not in (None, "")
-    ]
+    """Remove the image columns from `cells`, and return their images."""
+    images = []
+    for name in ("image", "images"):
+        cell = cells.pop(name, None)
+        images += cell if isinstance(cell, list) else [cell]
+    return [image for image in images if image not in (None, "")]
 
 # %% ../../nbs/data/02_layouts.ipynb #5723653c
 def _is_padded(cell: Any) -> bool:
-    first = cell[0] if isinstance(cell, list) and cell and isinstance(cell[0], dict) else {}
-    return first.get("tool_calls", []) is None and first.get("role") != "assistant"
+    if not (isinstance(cell, list) and cell and isinstance(cell[0], dict)):
+        return False
+    return cell[0].get("tool_calls", []) is None and cell[0].get("role") != "assistant"
 
 
 def row_cells(row: Any, from_arrow: bool) -> dict[str, Any]:
@@ -351,8 +430,9 @@ def row_cells(row: Any, from_arrow: bool) -> dict[str, Any]:
 
 
 def _unpadded(cell: Any) -> Any:
-    turns = isinstance(cell, list) and all(map(is_turn, cell))
-    return [{"content": ""} | without_nulls(turn) for turn in cell] if turns else without_nulls(cell)
+    if isinstance(cell, list) and all(map(is_turn, cell)):
+        return [{"content": ""} | without_nulls(turn) for turn in cell]
+    return without_nulls(cell)
 
 # %% ../../nbs/data/02_layouts.ipynb #0e8e5db3
 def to_example(
@@ -367,15 +447,19 @@ def to_example(
     if not (config.response_column or config.text_column or cells.keys() <= _PLAIN_COLUMNS):
         _check_is_example(cells)
     flags = config.prompt_column, config.response_column, config.prompt_template, config.text_column
-    if not any(flags) and (classified := class_columns(cells)):
-        flags = *classified, None, None
+    if not any(flags):
+        classified = class_columns(cells)
+        if classified:
+            text_column, class_column = classified
+            flags = text_column, class_column, None, None
     layout = find_layout(tuple(cells), *flags)
     parts = {part: cells[column] for part, column in layout.items()}
     unused = [column for column in cells if column not in layout.values() and as_text(cells[column])]
     if "text" in parts or "input_ids" in parts:
-        if read.images or sees_images and IMAGE in as_text(parts.get("text")).splitlines():
+        if read.images or (sees_images and IMAGE in as_text(parts.get("text")).splitlines()):
             raise Refused("a picture needs a prompt and a reply, not plain text. Name those columns.")
-        return _from_text(as_text(parts["text"])) if "text" in parts else _from_tokens(parts), unused
+        example = _from_text(as_text(parts["text"])) if "text" in parts else _from_tokens(parts)
+        return example, unused
     example = _conversation(parts, config.prompt_template, read)
     if read.images is not None:
         _mark_images(example.messages, len(read.images))

@@ -28,12 +28,17 @@ LOG_COLUMNS = {*CONVERSATION_IDS, *SPEAKER_KEYS, *_TEXTS}
 
 def log_columns(row: Any) -> tuple[str, str, str] | None:
     """The columns of the conversation, the speaker and the text, if `row` is a message of a log."""
-    names = {column_key(name): name for name in row} if isinstance(row, dict) else {}
+    if not isinstance(row, dict):
+        return None
+    names = {column_key(name): name for name in row}
+    if not names.keys().isdisjoint((*TURNS, *RESPONSES, *CHOSEN, "parent_id", "parentid")):
+        return None  # The row is a whole example, or a message of a tree
     conversations = [name for key, name in names.items() if key in CONVERSATION_IDS]
     speakers = [key for key in SPEAKER_KEYS if key in names and column_key(row[names[key]]) in ROLES]
     texts = [key for key in _TEXTS if key in names]
-    is_more = not names.keys().isdisjoint((*TURNS, *RESPONSES, *CHOSEN, "parent_id", "parentid"))
-    return (conversations[0], speakers[0], texts[0]) if conversations and speakers and texts and not is_more else None
+    if conversations and speakers and texts:
+        return conversations[0], speakers[0], texts[0]
+    return None
 
 # %% ../../nbs/data/16_logs.ipynb #d6fef8c6
 def _readings(text: str) -> list[Any]:
@@ -41,8 +46,10 @@ def _readings(text: str) -> list[Any]:
     for read in (float, datetime.fromisoformat):
         with suppress(ValueError):
             return [read(text)]
-    day_first = (False,) if re.match(r"\d{4}", text) else (False, True)  # After a year, the month always comes first
-    return [parse(text, dayfirst=first, tzinfos=lambda name, offset: offset) for first in day_first]
+    # After a year, the month always comes first. Otherwise the day may.
+    choices = (False,) if re.match(r"\d{4}", text) else (False, True)
+    # With `tzinfos`, dateutil does not warn of a time zone's name that it does not know
+    return [parse(text, dayfirst=day_first, tzinfos=lambda name, offset: offset) for day_first in choices]
 
 
 def _goes_back(before: str, after: str) -> bool:
@@ -56,7 +63,9 @@ _ORDERS = re.compile(r"turn(_?(id|index|number))?|position|sequence|timestamp|da
 
 
 def _order_cells(message: dict) -> dict[str, str]:
-    cells = {name: text for name in message if _ORDERS.fullmatch(name) and (text := as_text(message[name]).strip())}
+    """A message's cells that number or date it, and are not empty."""
+    texts = {name: as_text(value).strip() for name, value in message.items() if _ORDERS.fullmatch(name)}
+    cells = {name: text for name, text in texts.items() if text}
     if "date" in cells and "time" in cells:
         cells["time"] = f"{cells['date']} {cells['time']}"
     return cells
@@ -72,30 +81,38 @@ def _check_order(messages: list[tuple[int, dict]], place: str) -> None:
             latest[name] = text
 
 # %% ../../nbs/data/16_logs.ipynb #36ec8622
+def _messages(rows: Numbered, place: str, conversation: str) -> Iterator[tuple[str, int, dict]]:
+    """For each row: the id in its `conversation` column, its number, and its other cells."""
+    for number, row in rows:
+        conversation_id = as_text(row.get(conversation)).strip() if isinstance(row, dict) else ""
+        if not conversation_id:
+            raise Refused(f"In {place} {number}, a message has no {conversation}. Fill it in on every row.")
+        yield conversation_id, number, {column_key(key): value for key, value in row.items() if key != conversation}
+
+
 def _conversations(rows: Numbered, place: str, conversation: str, speaker: str, text: str) -> Numbered:
-    seen, renamed = set(), {speaker: "role", text: "content"}
-
-    def messages() -> Iterator[tuple[str, int, dict]]:
-        for number, row in rows:
-            if not isinstance(row, dict) or not (name := as_text(row.get(conversation)).strip()):
-                raise Refused(f"In {place} {number}, a message has no {conversation}. Fill it in on every row.")
-            yield name, number, {column_key(key): value for key, value in row.items() if key != conversation}
-
-    for name, group in groupby(messages(), lambda message: message[0]):
-        found, size = [], 0
+    seen = set()
+    renamed = {speaker: "role", text: "content"}
+    for conversation_id, group in groupby(_messages(rows, place, conversation), lambda message: message[0]):
+        messages = []
+        size = 0
         for _, number, message in group:
-            found.append((number, message))
-            if (size := size + len(as_text(message.get(text))) + 1) > ROW_LIMIT:
-                raise too_long(f"The conversation at {place} {found[0][0]}")
-        if name in seen:
-            raise Refused(f"In {place} {found[0][0]}, an earlier conversation goes on. Sort by {conversation}.")
-        seen.add(name)
-        _check_order(found, place)
-        yield found[0][0], {"messages": [{renamed.get(k, k): v for k, v in turn.items()} for _, turn in found]}
+            messages.append((number, message))
+            size += len(as_text(message.get(text))) + 1
+            if size > ROW_LIMIT:
+                raise too_long(f"The conversation at {place} {messages[0][0]}")
+        first_number = messages[0][0]
+        if conversation_id in seen:
+            raise Refused(f"In {place} {first_number}, an earlier conversation goes on. Sort by {conversation}.")
+        seen.add(conversation_id)
+        _check_order(messages, place)
+        turns = [{renamed.get(key, key): value for key, value in message.items()} for _, message in messages]
+        yield first_number, {"messages": turns}
 
 
 def with_logs_joined(rows: Numbered, place: str = "row") -> Numbered:
     """A log's conversations, each with the number of its first row. Other rows pass through."""
     first = list(islice(rows, 1))
     columns = log_columns(first[0][1]) if first else None
-    return _conversations(chain(first, rows), place, *columns) if columns else chain(first, rows)
+    rows = chain(first, rows)
+    return _conversations(rows, place, *columns) if columns else rows

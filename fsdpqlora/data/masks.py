@@ -29,57 +29,78 @@ from .turns import Message
 from ..errors import Refused
 
 # %% ../../nbs/data/08_masks.ipynb #eaf213ca
-_MARK, _MENTION = "Zqmark", "Zqmention"
+_MARK = "Zqmark"  # Put at the end of a turn, so that we can find that place in a rendering
+_MENTION = "Zqmention"  # Stands in for a `</think>` that an answer only talks about
 
 
 def _after_shared(prompt: str, whole: str) -> str:
     """What `whole` has after the start that it shares with `prompt`. A tag is never cut in two."""
     shared = commonprefix([prompt, whole])
-    return whole[len(re.sub(r"(<[^<>\s]*|\[[A-Z_/]*)\Z", "", shared) if shared != prompt else shared) :]
+    if shared != prompt:
+        shared = re.sub(r"(<[^<>\s]*|\[[A-Z_/]*)\Z", "", shared)  # Drop an unfinished tag
+    return whole[len(shared) :]
 
 
 def _new_text(chat: ChatTemplate, turns: list[Message], tools: list | None) -> str:
     """What the last of `turns` adds, for a template that writes the earlier ones differently once it is there."""
-    marked = [
-        turn | {"content": turn["content"] + _MARK} if turn["role"] != "assistant" or index == len(turns) - 2 else turn
-        for index, turn in enumerate(turns)
-    ]
-    prompt, whole = chat.render(marked[:-1], tools, add_generation_prompt=True), chat.render(marked, tools)
+    marked = []
+    for index, turn in enumerate(turns):
+        if turn["role"] != "assistant" or index == len(turns) - 2:
+            turn = turn | {"content": turn["content"] + _MARK}
+        marked.append(turn)
+    prompt = chat.render(marked[:-1], tools, add_generation_prompt=True)
+    whole = chat.render(marked, tools)
     return _after_shared(prompt.rpartition(_MARK)[2], whole.rpartition(_MARK)[2])
 
 # %% ../../nbs/data/08_masks.ipynb #7600b9e7
 def _as_trained(chat: ChatTemplate, turn: Message) -> Message:
-    content, reasoning = without_stops(turn["content"], chat), turn.get("reasoning_content")
+    content = without_stops(turn["content"], chat)
+    reasoning = turn.get("reasoning_content")
     if chat.knows_reasoning and not reasoning and content.lstrip().startswith("<think>"):
         reasoning, content = split_thought(content)
-    turn = {key: value for key, value in turn.items() if key != "reasoning_content"} | {"content": content}
-    return turn | {"reasoning_content": reasoning} if reasoning else turn
+    turn = turn | {"content": content}
+    turn.pop("reasoning_content", None)
+    if reasoning:
+        turn["reasoning_content"] = reasoning
+    return turn
 
 # %% ../../nbs/data/08_masks.ipynb #368c4c2c
 def _with_thought(chat: ChatTemplate, prompt: str, reply: str, turn: Message) -> str:
-    (opening, closing), inline = chat.thought, split_thought(turn["content"])[0]
-    opener, closer, reasoning = opening.strip(), closing.strip(), turn.get("reasoning_content") or inline
-    is_open = bool(opener) and prompt.rstrip().endswith(opener)
-    is_closed = bool(closer) and prompt.rstrip().endswith(closer)
-    # A short thought may be found in the answer by chance, so its closing tag must be there too
-    if reasoning and not (
-        shows(reply, reasoning) and (chat.writes_reasoning or closer in reply or "</think>" in reply)
-    ):
-        reply = opening + reasoning + closing + reply.lstrip()
-    elif reasoning and is_closed and reply.lstrip().startswith(reasoning.strip()):
-        reply = opening + reply.lstrip()  # The prompt's empty thought began with the same tag
-    if is_open and reply.lstrip().startswith(opener):
-        return reply.lstrip().removeprefix(opener).lstrip("\n" * prompt.endswith("\n"))
-    if is_open and closer not in reply:
+    """`reply`, with the turn's reasoning in it, and with the thought's tags made to follow on from `prompt`."""
+    opening, closing = chat.thought
+    opening_tag = opening.strip()
+    closing_tag = closing.strip()
+    prompt_opens = bool(opening_tag) and prompt.rstrip().endswith(opening_tag)
+    prompt_closes = bool(closing_tag) and prompt.rstrip().endswith(closing_tag)
+
+    reasoning = turn.get("reasoning_content") or split_thought(turn["content"])[0]
+    if reasoning:
+        # A short thought may be found in the answer by chance, so its closing tag must be there too
+        has_thought = chat.writes_reasoning or closing_tag in reply or "</think>" in reply
+        if not (has_thought and shows(reply, reasoning)):
+            reply = opening + reasoning + closing + reply.lstrip()
+        elif prompt_closes and reply.lstrip().startswith(reasoning.strip()):
+            # The opening tag was taken for part of the prompt, whose empty thought begins with it too
+            reply = opening + reply.lstrip()
+
+    if prompt_opens and reply.lstrip().startswith(opening_tag):
+        reply = reply.lstrip().removeprefix(opening_tag)
+        return reply.lstrip("\n") if prompt.endswith("\n") else reply
+    if prompt_opens and closing_tag not in reply:
         return closing + reply
-    return reply.lstrip().removeprefix(closer) if is_closed and reply.lstrip().startswith(closer) else reply
+    if prompt_closes and reply.lstrip().startswith(closing_tag):
+        return reply.lstrip().removeprefix(closing_tag)
+    return reply
 
 # %% ../../nbs/data/08_masks.ipynb #ed649ec4
 def _through_stop(chat: ChatTemplate, reply: str, has_calls: bool) -> str:
+    """`reply` as far as its stop token, which is added if the template wrote none."""
     for ending in (chat.reply_ending, chat.call_ending):
-        if (body := reply.removesuffix(ending.after).rstrip()).endswith(chat.stops):
+        body = reply.removesuffix(ending.after).rstrip()
+        if body.endswith(chat.stops):
             return body
-    return reply + (chat.call_ending if has_calls else chat.reply_ending).missing
+    ending = chat.call_ending if has_calls else chat.reply_ending
+    return reply + ending.missing
 
 
 @dataclass
@@ -94,29 +115,37 @@ class Exchange:
 def exchange(chat: ChatTemplate, history: list[Message], turn: Message, tools: list | None = None) -> Exchange:
     """The prompt that `history` makes at inference, and the text of `turn` as its reply."""
     turn = _as_trained(chat, turn)
-    if "</think>" in (answer := split_thought(turn["content"])[1]):  # The template would cut the answer there
-        turn = turn | {"content": turn["content"].removesuffix(answer) + answer.replace("</think>", _MENTION)}
-    prompt, whole = chat.render(history, tools, add_generation_prompt=True), chat.render([*history, turn], tools)
+    _, answer = split_thought(turn["content"])
+    if "</think>" in answer:  # The template would cut the answer there, so we hide the tag from it
+        thought = turn["content"].removesuffix(answer)
+        turn = turn | {"content": thought + answer.replace("</think>", _MENTION)}
+    prompt = chat.render(history, tools, add_generation_prompt=True)
+    whole = chat.render([*history, turn], tools)
     reply = whole[len(prompt) :] if whole.startswith(prompt) else _new_text(chat, [*history, turn], tools)
-    reply = _through_stop(chat, _with_thought(chat, prompt, reply, turn), "tool_calls" in turn)
+    reply = _with_thought(chat, prompt, reply, turn)
+    reply = _through_stop(chat, reply, "tool_calls" in turn)
     return Exchange(prompt, reply.replace(_MENTION, "</think>"), whole.replace(_MENTION, "</think>"))
 
 # %% ../../nbs/data/08_masks.ipynb #2041b6bb
 def _by_shortcut(chat: ChatTemplate, example: Example, trained: list[int]) -> tuple[Exchange, list[Span]] | None:
     """The last exchange, and where each reply is in its text, if they can all share it."""
-    messages, opening = example.messages, example.messages[: trained[0]]
+    messages = example.messages
+    opening = messages[: trained[0]]
     first = exchange(chat, opening, messages[trained[0]], example.tools)
     pieces = [first.prompt, first.reply]
     for earlier, index in pairwise(trained):
         before = exchange(chat, opening, messages[earlier], example.tools)
         now = exchange(chat, opening + messages[earlier:index], messages[index], example.tools)
-        if not now.prompt.startswith(said := before.prompt + before.reply):
+        so_far = before.prompt + before.reply
+        if not now.prompt.startswith(so_far):
             return None
-        pieces += [now.prompt[len(said) :], now.reply]
+        pieces += [now.prompt[len(so_far) :], now.reply]
     last = exchange(chat, messages[: trained[-1]], messages[trained[-1]], example.tools)
-    edges = np.cumsum([len(piece) for piece in pieces]).tolist()
-    is_same = "".join(pieces) == last.prompt + last.reply
-    return (last, list(zip(edges[::2], edges[1::2], strict=True))) if is_same else None
+    if "".join(pieces) != last.prompt + last.reply:
+        return None
+    # The pieces alternate between context and replies, so their ends pair up as the replies' spans
+    ends = np.cumsum([len(piece) for piece in pieces]).tolist()
+    return last, list(zip(ends[::2], ends[1::2], strict=True))
 
 # %% ../../nbs/data/08_masks.ipynb #0e342a0a
 @lru_cache(maxsize=256)
@@ -126,7 +155,9 @@ def _ids_of(chat: ChatTemplate, text: str) -> list[int]:
 
 def is_clean_seam(chat: ChatTemplate, text: str, start: int) -> bool:
     """Whether the text before `start` has the same tokens with and without what follows."""
-    tail, head = chat.token.split(text[max(0, start - 48) : start])[-1][-8:], text[start : start + 16]
+    # Tokens never merge across a special token, so a few characters since the last of those are enough to look at
+    tail = chat.token.split(text[max(0, start - 48) : start])[-1][-8:]
+    head = text[start : start + 16]
     if not tail or chat.token.match(text, start):
         return True
     alone = _ids_of(chat, tail)
@@ -155,27 +186,32 @@ class Rendering:
 THINKING_OFF = "note: thinking is off, so the prompt has an empty thought, and the reasoning comes after it"
 
 
-def _check(chat: ChatTemplate, found: Rendering, turns: list[Message], prompt: str, reply: str) -> None:
+def _check(chat: ChatTemplate, rendering: Rendering, turns: list[Message], prompt: str, reply: str) -> None:
     """Record what is missing of `turns`, the last of which is the reply."""
-    found.lost |= lost_pieces(_as_trained(chat, turns[-1]), reply)
-    if not chat.writes_parallel_calls and any(turn.get("tool_calls", [])[1:] for turn in turns):
-        found.lost.add("a tool call")  # Even if its words are all in another
+    rendering.lost |= lost_pieces(_as_trained(chat, turns[-1]), reply)
+    if not chat.writes_parallel_calls and any(len(turn.get("tool_calls", [])) > 1 for turn in turns):
+        rendering.lost.add("a tool call")  # We cannot look for it, since its words may all be in another call
     for turn in turns[:-1]:
         lost = lost_pieces(turn, prompt)
-        lost |= {"a tool's result"} if turn["role"] == "tool" and not chat.writes_results else set()
-        found.lost |= {"the reasoning of a turn that is only context" if kind == "reasoning" else kind for kind in lost}
+        if turn["role"] == "tool" and not chat.writes_results:
+            lost.add("a tool's result")
+        if "reasoning" in lost:
+            lost.remove("reasoning")
+            lost.add("the reasoning of a turn that is only context")
+        rendering.lost |= lost
     has_reasoning = turns[-1].get("reasoning_content") or split_thought(turns[-1]["content"])[0]
-    if has_reasoning and chat.thought[1].strip() and prompt.rstrip().endswith(chat.thought[1].strip()):
-        found.notes.add(THINKING_OFF)
+    closing_tag = chat.thought[1].strip()
+    if has_reasoning and closing_tag and prompt.rstrip().endswith(closing_tag):
+        rendering.notes.add(THINKING_OFF)
 
 # %% ../../nbs/data/08_masks.ipynb #4634910f
 def _exchanges(
     chat: ChatTemplate, example: Example, trained: list[int], longest: int, rendering: Rendering
 ) -> Iterator[tuple[int, Exchange]]:
     """Each trained turn's exchange. Once prompts have more than `longest` characters, only the last is rendered."""
-    is_past = False
+    is_too_long = False
     for index in trained:
-        if is_past and index != trained[-1]:
+        if is_too_long and index != trained[-1]:
             turn = example.messages[index]
             rendering.skipped.append(exchange(chat, example.messages[: trained[0]], turn, example.tools).reply)
             continue
@@ -183,35 +219,52 @@ def _exchanges(
         if all(turn["role"] != "user" for turn in history) and not chat.probe(history, add_generation_prompt=True):
             rendering.notes.add("not trained: a reply that comes before any prompt")
             continue
-        yield index, (found := exchange(chat, history, example.messages[index], example.tools))
-        is_past = len(found.prompt) > longest
+        current = exchange(chat, history, example.messages[index], example.tools)
+        yield index, current
+        is_too_long = len(current.prompt) > longest
 
 # %% ../../nbs/data/08_masks.ipynb #b213cb89
-def _add_replies(chat: ChatTemplate, found: Rendering, example: Example, trained: list[int], longest: int) -> str:
+def _add_replies(chat: ChatTemplate, rendering: Rendering, example: Example, trained: list[int], longest: int) -> str:
     """Add the examples of the trained turns, and return the template's rendering as far as the last."""
-    whole, start = "", 0
-    for index, one in _exchanges(chat, example, trained, longest, found):
-        _check(chat, found, example.messages[start : index + 1], one.prompt, one.reply)
-        text, at, last = one.prompt + one.reply, len(one.prompt), found.examples[-1:]
-        is_shared = last and last[0].seam is None and one.prompt.startswith(last[0].text)
-        earlier = found.examples.pop().spans or [] if is_shared else []
-        found.examples.append(Masked(text, [*earlier, (at, len(text))], None if is_clean_seam(chat, text, at) else at))
-        whole, start = one.whole, index + 1
+    whole = ""
+    first_unchecked = 0
+    for index, current in _exchanges(chat, example, trained, longest, rendering):
+        _check(chat, rendering, example.messages[first_unchecked : index + 1], current.prompt, current.reply)
+        text = current.prompt + current.reply
+        start = len(current.prompt)
+        spans = [(start, len(text))]
+        previous = rendering.examples[-1] if rendering.examples else None
+        if previous and previous.seam is None and current.prompt.startswith(previous.text):
+            # This text continues the previous example, so the two become one
+            rendering.examples.pop()
+            spans = (previous.spans or []) + spans
+        seam = None if is_clean_seam(chat, text, start) else start
+        rendering.examples.append(Masked(text, spans, seam))
+        whole = current.whole
+        first_unchecked = index + 1
     return whole
 
 
-def _add_by_shortcut(chat: ChatTemplate, found: Rendering, example: Example, trained: list[int]) -> str:
-    """The same if the shortcut holds, and otherwise nothing."""
+def _add_by_shortcut(chat: ChatTemplate, rendering: Rendering, example: Example, trained: list[int]) -> str:
+    """As `_add_replies`, if the shortcut holds. If it does not, add nothing and return an empty text."""
     try:
-        last, spans = _by_shortcut(chat, example, trained) or (None, [])
+        shortcut = _by_shortcut(chat, example, trained)
     except Refused:  # Perhaps it is only the short conversations that the template rejects
         return ""
-    if not last or not all(is_clean_seam(chat, last.prompt + last.reply, start) for start, _ in spans):
+    if shortcut is None:
         return ""
+    last, spans = shortcut
     text = last.prompt + last.reply
-    for earlier, index, (_, begin), (start, end) in zip([-1, *trained], trained, [(0, 0), *spans], spans, strict=False):
-        _check(chat, found, example.messages[earlier + 1 : index + 1], text[begin:start], text[start:end])
-    found.examples.append(Masked(text, spans))
+    if not all(is_clean_seam(chat, text, start) for start, _ in spans):
+        return ""
+    first_unchecked = 0
+    previous_end = 0
+    for index, (start, end) in zip(trained, spans, strict=True):
+        turns = example.messages[first_unchecked : index + 1]
+        _check(chat, rendering, turns, text[previous_end:start], text[start:end])
+        first_unchecked = index + 1
+        previous_end = end
+    rendering.examples.append(Masked(text, spans))
     return last.whole
 
 # %% ../../nbs/data/08_masks.ipynb #8f31e0dd
@@ -222,20 +275,31 @@ def is_reply(message: Message) -> bool:
 
 
 def _rendering(chat: ChatTemplate, example: Example, only_last: bool, longest: int) -> Rendering:
-    found, messages = Rendering(), example.messages
+    rendering = Rendering()
+    messages = example.messages
     trained = [index for index, turn in enumerate(messages) if is_reply(turn) and turn.get("train", True)]
-    trained = trained[-1:] if only_last else trained
-    whole = len(trained) > 4 and _add_by_shortcut(chat, found, example, trained)
-    if not (whole := whole or _add_replies(chat, found, example, trained, longest)):
-        return found
-    last, rest = found.examples[-1], messages[trained[-1] + 1 :]
-    whole = chat.probe(messages, example.tools) if rest else whole
-    last.text = whole if whole.startswith(last.text) else last.text
-    if any(lost_pieces(turn, last.text) for turn in rest):
-        found.notes.add("left out: the turns after the last reply that is trained")
-    if not all(shows(last.text, str(tool.get("function", tool).get("name", ""))) for tool in example.tools or []):
-        found.lost.add("the list of tools")
-    return found
+    if only_last:
+        trained = trained[-1:]
+    whole = ""
+    if len(trained) > 4:  # The shortcut saves nothing on a short conversation
+        whole = _add_by_shortcut(chat, rendering, example, trained)
+    if not whole:
+        whole = _add_replies(chat, rendering, example, trained, longest)
+    if not whole:
+        return rendering
+
+    last = rendering.examples[-1]
+    later_turns = messages[trained[-1] + 1 :]
+    if later_turns:
+        whole = chat.probe(messages, example.tools)
+    if whole.startswith(last.text):
+        last.text = whole
+    if any(lost_pieces(turn, last.text) for turn in later_turns):
+        rendering.notes.add("left out: the turns after the last reply that is trained")
+    tool_names = (str(tool.get("function", tool).get("name", "")) for tool in example.tools or [])
+    if not all(shows(last.text, name) for name in tool_names):
+        rendering.lost.add("the list of tools")
+    return rendering
 
 # %% ../../nbs/data/08_masks.ipynb #e643ff0e
 Result = TypeVar("Result")
@@ -244,20 +308,23 @@ Result = TypeVar("Result")
 def _repaired(
     example: Example, attempt: Callable[[Example], tuple[Result, set[str]]]
 ) -> tuple[Result, tuple[str, ...]]:
-    """The best result of `attempt`, which also says what it lost, and the repairs that it took."""
-    results, refusals = [], []
+    """The best result of `attempt`, and the repairs that it took. `attempt` returns a result and what that lost."""
+    results = []
+    refusals = []
     for candidate, repairs in candidates(example):
         try:
             result, lost = attempt(candidate)
         except Refused as refusal:
             refusals.append(refusal)
             continue
-        results.append((len(lost & {*SPOILING, "the system prompt"}), result, repairs))
-        if not results[-1][0]:
-            break
+        n_serious = len(lost & {*SPOILING, "the system prompt"})
+        if n_serious == 0:
+            return result, repairs
+        results.append((n_serious, result, repairs))
     if not results:
         raise refusals[-1]
-    return min(results, key=itemgetter(0))[1:]
+    _, result, repairs = min(results, key=itemgetter(0))
+    return result, repairs
 
 # %% ../../nbs/data/08_masks.ipynb #85c2964f
 class ChatFormat(ChatTemplate):
@@ -268,49 +335,57 @@ class ChatFormat(ChatTemplate):
         self._with_options = lru_cache(64)(lambda text: ChatFormat(self.tokenizer, self.day, json.loads(text)))
 
     def _prepared(self, example: Example) -> tuple["ChatFormat", Example]:
+        """The format with the example's own options, and the example with what that format always needs."""
         chat = self._with_options(json.dumps(example.options, default=str)) if example.options else self
         system = chat_options(self.tokenizer).get("system_prompt")
-        if system and all(turn["role"] != "system" for turn in example.messages[:1]):
+        has_system_turn = bool(example.messages) and example.messages[0]["role"] == "system"
+        if system and not has_system_turn:
             example = replace(example, messages=[{"role": "system", "content": system}, *example.messages])
         if not chat.writes_ids and any(turn["role"] == "tool" for turn in example.messages):
             example = in_call_order(example)
-        return chat, with_ids(example) if chat.needs_ids else example
+        if chat.needs_ids:
+            example = with_ids(example)
+        return chat, example
 
     def rendering(self, example: Example, only_last: bool = False, longest: int = 2**62) -> Rendering:
         """A conversation's examples. Prompts of more than `longest` characters are known not to fit the context."""
         chat, example = self._prepared(example)
 
-        def attempt(one: Example) -> tuple[Rendering, set[str]]:
-            return (found := _rendering(chat, one, only_last, longest)), found.lost
+        def attempt(candidate: Example) -> tuple[Rendering, set[str]]:
+            rendering = _rendering(chat, candidate, only_last, longest)
+            return rendering, rendering.lost
 
         try:
-            found, repairs = _repaired(example, attempt)
+            rendering, repairs = _repaired(example, attempt)
         except Refused as refusal:
+            message = str(refusal)
             has_tools = any("tool_calls" in turn or turn["role"] == "tool" for turn in example.messages)
-            raise Refused(
-                f"{refusal}" + " This template knows no tools." * (has_tools and not chat.writes_results)
-            ) from None
-        found.notes |= {f"repaired: {repair}" for repair in repairs}
-        return found
+            if has_tools and not chat.writes_results:
+                message += " This template knows no tools."
+            raise Refused(message) from None
+        rendering.notes |= {f"repaired: {repair}" for repair in repairs}
+        return rendering
 
     def prompt_ids(self, messages: list[Message], tools: list | None = None, options: dict | None = None) -> list[int]:
-        """What the model is given to answer."""
+        """The token ids of the prompt that the model is given to answer."""
         return encode(self.tokenizer, self.prompt_text(messages, tools, options))[0]
 
     def prompt_text(self, messages: list[Message], tools: list | None = None, options: dict | None = None) -> str:
-        """The same, as text."""
+        """The text of the prompt that the model is given to answer."""
         chat, example = self._prepared(Example(messages, tools=tools, options=options or {}))
 
-        def attempt(one: Example) -> tuple[str, set[str]]:
-            text = chat.render(one.messages, one.tools, add_generation_prompt=True)
-            return text, {kind for turn in one.messages for kind in lost_pieces(turn, text)}
+        def attempt(candidate: Example) -> tuple[str, set[str]]:
+            text = chat.render(candidate.messages, candidate.tools, add_generation_prompt=True)
+            return text, {kind for turn in candidate.messages for kind in lost_pieces(turn, text)}
 
         return _repaired(example, attempt)[0]
 
     def replies(self, example: Example) -> tuple[str, list[Span]]:
         """The text and the trained spans of a conversation's last example."""
-        last = self.rendering(example).examples[-1:] or [Masked(self.render(example.messages, example.tools), [])]
-        return last[0].text, last[0].spans or []
+        examples = self.rendering(example).examples
+        if not examples:
+            return self.render(example.messages, example.tools), []
+        return examples[-1].text, examples[-1].spans or []
 
 # %% ../../nbs/data/08_masks.ipynb #9fd4cdb6
 Row = tuple[np.ndarray, np.ndarray]  # Token ids, and whether each is trained
@@ -323,10 +398,15 @@ def _encode_apart(tokenizer: Any, text: str, seam: int) -> Tokens:
 
 
 def _mask(offsets: list[Span], spans: list[Span]) -> np.ndarray:
-    trained, starts, ends = np.zeros(len(offsets), bool), itemgetter(0), itemgetter(1)
-    for first, last in spans:  # A token of white space may have no width, so both of its edges count
-        begin = max(bisect_left(offsets, first, key=starts), bisect_right(offsets, first, key=ends))
-        trained[begin : bisect_left(offsets, last, key=starts)] = True
+    """Whether each token is trained, given the characters of each token and the characters that are trained."""
+    token_start = itemgetter(0)
+    token_end = itemgetter(1)
+    trained = np.zeros(len(offsets), bool)
+    for start, end in spans:
+        # A token of white space may have no width, so both of its edges count
+        first = max(bisect_left(offsets, start, key=token_start), bisect_right(offsets, start, key=token_end))
+        stop = bisect_left(offsets, end, key=token_start)
+        trained[first:stop] = True
     return trained
 
 # %% ../../nbs/data/08_masks.ipynb #4869a72f
@@ -334,26 +414,29 @@ def tokenize(
     tokenizer: Any, texts: list[str], spans: list[list[Span] | None], seams: list[int | None] | None = None
 ) -> list[Row]:
     """The tokens of each text. One with `None` for its spans is plain text, and gets a start and an end token."""
-    eos, rows = tokenizer.eos_token, []
-    texts = [
-        text.rstrip() if s is None and text.rstrip().endswith(eos) else text
-        for text, s in zip(texts, spans, strict=True)
-    ]
-    tokenizer("a")  # Which also resets any truncation or padding that the backend was saved with
-    encoded = tokenizer.backend_tokenizer.encode_batch(list(map(unescaped, texts)), add_special_tokens=False)
-    start, end = (
-        [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id],
-        [tokenizer.eos_token_id],
-    )
-    ends = {*end, *tokenizer.convert_tokens_to_ids(chat_options(tokenizer).get("stops", []))}
-    for index, (encoding, own) in enumerate(zip(encoded, spans, strict=True)):
-        ids, offsets = encoding.ids, encoding.offsets
-        if seams and (seam := seams[index]):
-            ids, offsets = _encode_apart(tokenizer, unescaped(texts[index]), seam)
-        ids, offsets = spelt_out(tokenizer, texts[index], (ids, offsets))
-        if own is None:
-            ids = start * (ids[:1] != start) + ids + end * ends.isdisjoint(ids[-1:])
-        trained = np.ones(len(ids), bool) if own is None else _mask(offsets, own)
+    texts = list(texts)
+    for index, (text, text_spans) in enumerate(zip(texts, spans, strict=True)):
+        if text_spans is None and text.rstrip().endswith(tokenizer.eos_token):
+            texts[index] = text.rstrip()  # Space after its end token would get it a second one
+    # This call must come before we use the backend: it also resets any truncation or padding that was saved with it
+    start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+    eos = tokenizer.eos_token_id
+    stops = {eos, *tokenizer.convert_tokens_to_ids(chat_options(tokenizer).get("stops", []))}
+    encodings = tokenizer.backend_tokenizer.encode_batch(list(map(unescaped, texts)), add_special_tokens=False)
+    rows = []
+    for index, (encoding, text_spans) in enumerate(zip(encodings, spans, strict=True)):
+        seam = seams[index] if seams else None
+        tokens = _encode_apart(tokenizer, unescaped(texts[index]), seam) if seam else (encoding.ids, encoding.offsets)
+        ids, offsets = spelt_out(tokenizer, texts[index], tokens)
+        if text_spans is None:
+            has_stop = bool(ids) and ids[-1] in stops
+            if ids[:1] != start:
+                ids = start + ids
+            if not has_stop:
+                ids = [*ids, eos]
+            trained = np.ones(len(ids), bool)
+        else:
+            trained = _mask(offsets, text_spans)
         trained[:1] = False  # Nothing predicts the first token
         rows.append((np.array(ids, dtype=np.int32), trained))
     return rows

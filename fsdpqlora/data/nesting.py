@@ -31,12 +31,12 @@ def _is_message(cells: dict[str, Any]) -> bool:
     return bool(keys & SPEAKER_KEYS and keys & TEXT_KEYS and not keys & _ROW_KEYS)
 
 # %% ../../nbs/data/17_nesting.ipynb #e99184e2
-def opens_rows(text: str, at: int, known: Set[str]) -> bool:
+def opens_rows(text: str, position: int, known: Set[str]) -> bool:
     """Whether a list of rows starts here, and not the list of one conversation's turns."""
-    if text[at] != "[":
+    if text[position] != "[":
         return False
     try:
-        first = _cells(_decode(text, text.index("{", at))[0])
+        first = _cells(_decode(text, text.index("{", position))[0])
     except (ValueError, RecursionError):  # The reader will say what is wrong with that row
         return True
     has_role = any(column_key(first.get(key)) in ROLES for key in SPEAKER_KEYS if key in known)
@@ -50,6 +50,7 @@ def _holds_rows(value: Any, known: Set[str]) -> bool:
 
 
 def _may_be_wrapper(text: str, known: Set[str]) -> bool:
+    """Whether the value that `text` starts with is alone in it, and has no known column besides lists of rows."""
     try:
         whole, end = _decode(text, len(text) - len(text.lstrip()))
     except (ValueError, RecursionError):  # A large wrapper does not end within `text`
@@ -66,22 +67,22 @@ def wrapped_list(text: str, known: Set[str]) -> int:
     """Where the list of rows starts in a wrapper that `text` begins with, or else 0."""
     if not _may_be_wrapper(text, known):
         return 0
-    at = 0
+    position = 0
     with suppress(ValueError, RecursionError):
-        while key := _KEY.match(text, at):
+        while key := _KEY.match(text, position):
             opening = _LIST_OF_OBJECTS.match(text, key.end())
             if opening and _holds_rows([_decode(text, opening.end())[0]], known):
                 return key.end()
             if column_key(json.loads(key[1])) in known:
                 break
-            at = _decode(text, key.end())[1]
+            position = _decode(text, key.end())[1]
     return 0
 
 # %% ../../nbs/data/17_nesting.ipynb #498400ba
 def check_wrapper_ends(rest: str, name: str, known: Set[str]) -> None:
     """Refuse a wrapper whose `rest`, after the list of rows, is broken or holds data."""
     try:
-        others = json.loads('{"": null' + rest)
+        others = json.loads('{"": null' + rest)  # With this start, the rest is an object of its own
     except (ValueError, RecursionError):
         raise Refused(f"{name} is not valid JSON after its list of rows. Save that list alone.") from None
     for key, value in others.items():

@@ -11,7 +11,6 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -37,10 +36,12 @@ from ..errors import Refused
 
 # %% ../../nbs/data/13_preferences.ipynb #a556defd
 def _column(cells: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    """The first of `names` that is a column with a value."""
     return next((name for name in names if cells.get(name) is not None), None)
 
 
 def _pair_columns(cells: dict[str, Any]) -> tuple[str, str] | None:
+    """The chosen and the rejected column, if the row is a pair."""
     chosen = _column(cells, CHOSEN) or _column(cells, (*RESPONSES, *TURNS))
     rejected = _column(cells, REJECTED)
     if not (chosen and rejected) or isinstance(cells[rejected], bool):
@@ -55,7 +56,8 @@ def row_kind(row: Any, config: Config) -> str:
         return "plain"
     if _pair_columns(cells):
         return "pairs"
-    has_verdict = verdict_of(cells.get(_column(cells, LABELS) or ""), is_expected=False) is not None
+    label = _column(cells, LABELS)
+    has_verdict = label is not None and verdict_of(cells[label], is_expected=False) is not None
     has_reply = config.prompt_column or _column(cells, (*RESPONSES, *TURNS))
     return "labels" if has_verdict and has_reply and "text" not in cells else "plain"
 
@@ -68,23 +70,39 @@ def _transcript(text: Any) -> list[dict[str, str]] | None:
 
 
 def _side_as_row(side: Any, others: dict[str, Any], config: Config) -> dict[str, Any]:
-    side, prompt, earlier = unpacked_turns(side), _column(others, PROMPTS), _column(others, TURNS)
-    has_text_prompt = prompt and isinstance(unpacked_turns(others[prompt]), str)
-    joined = others[prompt or ""] + side if has_text_prompt and isinstance(side, str) else None
-    side = _transcript(side) or _transcript(joined) or side
-    if isinstance(side, list) and not holds_turns(side):  # The parts of a reply, as a turn may have them
+    """An ordinary row, made of one side of a pair and of the pair's `others` columns."""
+    side = unpacked_turns(side)
+    prompt_column = _column(others, PROMPTS)
+    turns_column = _column(others, TURNS)
+    prompt = others[prompt_column] if prompt_column else None
+    has_text_prompt = isinstance(unpacked_turns(prompt), str)
+
+    # A transcript may be all in the side, or start in the prompt and end in the side
+    transcript = _transcript(side)
+    if not transcript and has_text_prompt and isinstance(side, str):
+        transcript = _transcript(f"{prompt}{side}")
+    if transcript:
+        side = transcript
+    if isinstance(side, list) and not holds_turns(side):  # It is the parts of a reply, as a turn may have them
         side = {"role": "assistant", "content": side}
-    turns = (side if isinstance(side, list) else [side]) if holds_turns(side) else []
-    rest = {name: value for name, value in others.items() if name not in TURNS}
-    if turns and TurnReader(None)(turns[0])[0]["role"] in ("system", "user") and (has_text_prompt or not prompt):
-        return {name: value for name, value in rest.items() if name != prompt} | {"messages": turns}
-    if earlier and not prompt:  # ShareGPT's pairs
-        return rest | {"prompt": decoded(others[earlier], "the conversation"), "response": side}
-    has_prompt = config.prompt_column or config.prompt_template or not rest.keys().isdisjoint(PROMPTS)  # Even if null
-    return rest | {"response" if has_prompt or turns else "text": side}
+
+    turns = []
+    if holds_turns(side):
+        turns = side if isinstance(side, list) else [side]
+    row = {name: value for name, value in others.items() if name not in TURNS}
+    is_whole_conversation = bool(turns) and TurnReader(None)(turns[0])[0]["role"] in ("system", "user")
+    if is_whole_conversation and (has_text_prompt or not prompt_column):
+        # The side has the prompt in it, so a prompt column would only repeat it
+        return {name: value for name, value in row.items() if name != prompt_column} | {"messages": turns}
+    if turns_column and not prompt_column:  # ShareGPT's pairs
+        return row | {"prompt": decoded(others[turns_column], "the conversation"), "response": side}
+    # A prompt column counts here even if its cell is null
+    has_prompt = config.prompt_column or config.prompt_template or not row.keys().isdisjoint(PROMPTS)
+    return row | {"response" if has_prompt or turns else "text": side}
 
 # %% ../../nbs/data/13_preferences.ipynb #1f2cf32f
 def _without_echo(sides: list[Example]) -> list[Example]:
+    """The sides without the prompt at the start of their replies, if both repeat it."""
     if len(sides[0].messages) < 2:
         return sides
     prompt = sides[0].messages[-2]["content"].strip()
@@ -94,42 +112,62 @@ def _without_echo(sides: list[Example]) -> list[Example]:
     is_greeting = len(prompt.split()) < 2 and not is_closed
     if is_greeting or not all(reply.startswith(starts) and reply != prompt for reply in replies):
         return sides
-    return [
-        replace(side, messages=[*side.messages[:-1], side.messages[-1] | {"content": reply[len(prompt) :].lstrip()}])
-        for side, reply in zip(sides, replies, strict=True)
-    ]
+    trimmed = []
+    for side, reply in zip(sides, replies, strict=True):
+        last = side.messages[-1] | {"content": reply.removeprefix(prompt).lstrip()}
+        trimmed.append(replace(side, messages=[*side.messages[:-1], last]))
+    return trimmed
 
 # %% ../../nbs/data/13_preferences.ipynb #41bf8624
 _CONTEXT = {"train": False}
 
 
 def _as_context(example: Example, count: int) -> Example:
+    """The example with its first `count` turns marked as not trained."""
     turns = [turn | _CONTEXT if number < count else turn for number, turn in enumerate(example.messages)]
     return replace(example, messages=turns)
 
 
+def _count_shared_turns(chosen: Example, rejected: Example) -> int:
+    """How many turns the two sides begin with alike, trained or not. The last turn of each never counts."""
+    count = 0
+    for first, second in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False):
+        if (first | _CONTEXT) != (second | _CONTEXT):
+            break
+        count += 1
+    return count
+
+
+def _ends_with_reply(example: Example) -> bool:
+    return bool(example.messages) and example.messages[-1]["role"] == "assistant"
+
+# %% ../../nbs/data/13_preferences.ipynb #5968eb1e
 def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False) -> tuple[Example, list[str]]:
     """As `to_example`. The example is the chosen side, and has the `rejected` one."""
     cells = row_cells(row, from_arrow)
-    if not (columns := _pair_columns(cells)):
+    columns = _pair_columns(cells)
+    if not columns:
         raise Refused(f"a pair needs both chosen and rejected. The columns are: {', '.join(cells)}.")
     if cells.get("image") or cells.get("images"):
         raise Refused("a pair has a picture, and preferences are learnt on text alone. Remove such rows.")
+    chosen_column, rejected_column = columns
     others = {name: value for name, value in cells.items() if name not in columns}
-    kept = {name: value for name, value in others.items() if name in known_columns(config) - {*RESPONSES, "text"}}
-    first, unused = to_example(_side_as_row(cells[columns[0]], kept, config), config)
-    if columns[0] in TURNS:  # The rejected reply stands in for the conversation's last turn
-        kept[columns[0]] = decoded(cells[columns[0]], "the conversation")[:-1]
-    second, _ = to_example(_side_as_row(cells[columns[1]], kept, config), config)
-    first, second = _without_echo([first, second])
-    turns = zip(first.messages[:-1], second.messages[:-1], strict=False)
-    shared = len(list(takewhile(lambda both: both[0] | _CONTEXT == both[1] | _CONTEXT, turns)))
-    first, second = _as_context(first, shared), _as_context(second, shared)
-    if [turn["role"] for turn in (*first.messages[-1:], *second.messages[-1:])].count("assistant") == 1:
+    usable = known_columns(config) - {*RESPONSES, "text"}
+    kept = {name: value for name, value in others.items() if name in usable}
+
+    chosen, unused = to_example(_side_as_row(cells[chosen_column], kept, config), config)
+    if chosen_column in TURNS:  # The rejected reply stands in for the conversation's last turn
+        kept[chosen_column] = decoded(cells[chosen_column], "the conversation")[:-1]
+    rejected, _ = to_example(_side_as_row(cells[rejected_column], kept, config), config)
+    chosen, rejected = _without_echo([chosen, rejected])
+
+    n_shared = _count_shared_turns(chosen, rejected)
+    chosen = _as_context(chosen, n_shared)
+    rejected = _as_context(rejected, n_shared)
+    if _ends_with_reply(chosen) != _ends_with_reply(rejected):
         raise Refused("only one side of the pair ends with a reply. Repair or remove that row.")
-    return replace(first, rejected=second), unused + [
-        name for name in others if name not in kept and as_text(others[name])
-    ]
+    unused += [name for name in others if name not in kept and as_text(others[name])]
+    return replace(chosen, rejected=rejected), unused
 
 # %% ../../nbs/data/13_preferences.ipynb #26a5c4c8
 def to_labelled(
@@ -141,12 +179,15 @@ def to_labelled(
         pair, unused = to_pair(cells, config)
         rejected = replace(pair.rejected or pair, columns={"label": False})
         return replace(pair, columns={"label": True}, rejected=rejected), unused
-    if (verdict := verdict_of(cells.pop(_column(cells, LABELS) or "", ""))) is None:
+    label = _column(cells, LABELS)
+    verdict = verdict_of(cells.pop(label)) if label else None
+    if verdict is None:
         raise Refused("KTO needs a column label that is true or false, and this row has none. Repair or remove it.")
     example, unused = to_example(cells, config)
     if not example.messages or cells.get("image") or cells.get("images"):
         raise Refused("KTO needs a prompt and a reply, with no picture. Name them with --prompt_column.")
-    return replace(_as_context(example, len(example.messages) - 1), columns={"label": verdict}), unused
+    example = _as_context(example, len(example.messages) - 1)
+    return replace(example, columns={"label": verdict}), unused
 
 # %% ../../nbs/data/13_preferences.ipynb #7a802b33
 def asks_of(loss: Callable[..., Any] | None) -> set[str]:
@@ -168,44 +209,51 @@ def read_row(
     read = {"pairs": to_pair, "labels": to_labelled, "plain": to_example}[wanted_kind(config)]
     if "row" not in asks_of(config.loss):
         return read(row, config, sees_images, from_arrow)
-    cells = row_cells(row, from_arrow)  # A label is then the loss's business
-    example, unused = read(
-        {n: v for n, v in cells.items() if read is not to_example or n not in LABELS}, config, sees_images, from_arrow
-    )
-    own = {
-        name: _as_number(value)
-        for name, value in cells.items()
-        if name not in {*known_columns(config), "image", "images"} or name in unused
-    }
-    for side in filter(None, (example, example.rejected)):
-        side.columns = own | side.columns
+    cells = row_cells(row, from_arrow)
+    to_read = cells
+    if read is to_example:  # The reader would take a label for KTO data, but here it is for the loss to use
+        to_read = {name: value for name, value in cells.items() if name not in LABELS}
+    example, unused = read(to_read, config, sees_images, from_arrow)
+    known = {*known_columns(config), "image", "images"}
+    for_loss = {name: _as_number(value) for name, value in cells.items() if name not in known or name in unused}
+    example.columns = for_loss | example.columns
+    if example.rejected:
+        example.rejected.columns = for_loss | example.rejected.columns
     return example, []
+
+
+_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d{1,2})?", re.IGNORECASE)
 
 
 def _as_number(cell: Any) -> Any:
     """A spreadsheet has only text, so a cell that is written as a number or a truth value becomes one."""
-    is_literal = isinstance(cell, str) and re.fullmatch(
-        r"(?i)true|false|-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d{1,2})?", cell.strip()
-    )
-    return json.loads(cell.lower()) if is_literal else cell
+    if isinstance(cell, str) and _LITERAL.fullmatch(cell.strip()):
+        return json.loads(cell.lower())
+    return cell
 
 # %% ../../nbs/data/13_preferences.ipynb #3ba86941
 def common_start(first: np.ndarray, second: np.ndarray) -> int:
     """How many tokens two sides begin with alike. The last of each is left out."""
     length = min(len(first), len(second)) - 1
-    return int(np.append(first[:length] != second[:length], True).argmax())
+    differs = np.append(first[:length] != second[:length], True)  # The extra True is found if all are alike
+    return int(differs.argmax())
 
 
 def fitted_pair(sides: list[Row], context: int, is_text: bool) -> tuple[list[Row], str | None]:
-    """The sides as they are trained, or none; and what the audit must say."""
-    if is_text:  # Its prompt is what the two texts begin with
-        sides = [(ids, on & (np.arange(len(ids)) >= common_start(sides[0][0], sides[1][0]))) for ids, on in sides]
+    """The sides cut to the context, or no sides if the pair is dropped; and the event for the audit, if any."""
+    if is_text:  # The prompt of two plain texts is what they both begin with
+        prompt_length = common_start(sides[0][0], sides[1][0])
+        sides = [(ids, trained & (np.arange(len(ids)) >= prompt_length)) for ids, trained in sides]
     if np.array_equal(sides[0][0], sides[1][0]):
         return [], "dropped: chosen and rejected are identical"
     if not all(trained[:context].any() for _, trained in sides):
         return [], "dropped: the prompt alone fills the context"
-    ends = [int(np.flatnonzero(trained[:context])[-1]) + 1 for _, trained in sides]
-    cut = [(ids[:end], trained[:end]) for (ids, trained), end in zip(sides, ends, strict=True)]
+    cut = []
+    for ids, trained in sides:
+        end = int(np.flatnonzero(trained[:context])[-1]) + 1  # Just past the last trained token that fits
+        cut.append((ids[:end], trained[:end]))
     if np.array_equal(cut[0][0], cut[1][0]):
         return [], "dropped: cut to the context, chosen and rejected are identical"
-    return cut, "truncated: the end is past the context" if any(on[context:].any() for _, on in sides) else None
+    if any(trained[context:].any() for _, trained in sides):
+        return cut, "truncated: the end is past the context"
+    return cut, None

@@ -30,6 +30,7 @@ def _literal(value: Any) -> str:
 
 
 def _system_jinja(tokenizer: Any, system: str) -> str:
+    """Jinja that gives a conversation this system prompt, unless it has one."""
     chat = Renderer(tokenizer)
     if "ZqS" in chat.probe([{"role": "system", "content": "ZqS"}, {"role": "user", "content": "Hi"}]):
         messages = f"[{_literal(in_form({'role': 'system', 'content': system}, chat.form))}] + messages"
@@ -56,9 +57,15 @@ def standalone_template(tokenizer: Any) -> Template:
 def _portable_config(saved: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     left_out = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
     config = {key: value for key, value in saved.items() if key not in left_out}
-    extra, named = config.pop("extra_special_tokens", None), config.pop("model_specific_special_tokens", None)
-    config |= {"additional_special_tokens": extra} if extra and isinstance(extra, list) else {}
-    config |= {"extra_special_tokens": named or extra} if named or extra and isinstance(extra, dict) else {}
+    # transformers 4 wants a list of special tokens under one key, and a mapping of named ones under another
+    extra = config.pop("extra_special_tokens", None)
+    named = config.pop("model_specific_special_tokens", None)
+    if extra and isinstance(extra, list):
+        config["additional_special_tokens"] = extra
+    if named:
+        config["extra_special_tokens"] = named
+    elif extra and isinstance(extra, dict):
+        config["extra_special_tokens"] = extra
     ids = tokenizer("a").input_ids
     return config | {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -81,7 +88,7 @@ def write_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:
     if isinstance(template, str):
         config["chat_template"] = template
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    else:  # That file would hide them
+    else:  # A chat_template.jinja would hide named templates, so we write none
         config["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
     write_json(folder / "tokenizer_config.json", config)
     # llama.cpp's converter reads SentencePiece's own file
@@ -91,14 +98,17 @@ def write_tokenizer(tokenizer: Any, source: Path, folder: Path) -> None:
 
 # %% ../../nbs/data/25_saving.ipynb #8b451d47
 def write_generation_config(tokenizer: Any, source: Path, folder: Path) -> None:
-    """Save that of the model in `source`, with every stop token that training taught."""
-    if (file := source / "generation_config.json").exists():
+    """Save the generation config of the model in `source`, with every stop token that training taught."""
+    file = source / "generation_config.json"
+    if file.exists():
         config = read_json(file)
     else:  # transformers then goes by the model's config, which the file that we write would hide
         fields = read_json(source / "config.json")
         config = GenerationConfig.from_model_config(fields).to_diff_dict()
-    known = config.get("eos_token_id")
-    stops = {token for token in (known if isinstance(known, list) else [known]) if token is not None}
+    listed = config.get("eos_token_id")
+    if not isinstance(listed, list):
+        listed = [listed]
+    stops = {token for token in listed if token is not None}
     if tokenizer is not None:
         stops |= ChatTemplate(tokenizer).stop_ids
     config |= {"eos_token_id": sorted(stops) or None, "_from_model_config": False}

@@ -56,13 +56,17 @@ def _hub_rows(name: str, config: Config) -> Iterator[dict]:
     import datasets
 
     named = _NAMED.get(name, _Named(name))
-    samples, split = config.dataset_samples or named.samples, config.dataset_split or named.split
-    # The first rows of a huge set need only its first file. A shuffle needs all, and offline there is only the cache
+    samples = config.dataset_samples or named.samples
+    split = config.dataset_split or named.split
+    # With a row limit we stream, so that a huge data set is not downloaded in full.
+    # That does not work for a shuffle, which needs every row, or offline, where there is only the cache.
     streaming = bool(samples) and not named.shuffled and not is_offline_mode()
     datasets.disable_progress_bars()
     try:
         load = partial(datasets.load_dataset, named.hub_name, config.dataset_subset, split=split, streaming=streaming)
-        rows = patiently(load).shuffle(seed=config.seed) if named.shuffled else patiently(load)
+        rows = patiently(load)
+        if named.shuffled:
+            rows = rows.shuffle(seed=config.seed)
         yield from islice(islice(rows, named.held_out, None), samples)
     except HubBusy:
         raise
@@ -88,32 +92,41 @@ def is_path(source: Any) -> bool:
 
 # %% ../../nbs/data/04_sources.ipynb #3360638d
 def _rows_in_memory(source: Any, split: str) -> Iterable[dict]:
-    if hasattr(source, "itertuples"):
+    if hasattr(source, "itertuples"):  # A DataFrame
         cells = source.astype(object).where(source.notna(), None).itertuples(index=False)
         return (dict(zip(source.columns, row, strict=True)) for row in cells)
-    source = source.get(split, source) if isinstance(source, dict) else source
-    if isinstance(source, dict | Iterator) or not isinstance(source, Iterable):  # We read it more than once
+    if isinstance(source, dict):  # A DatasetDict
+        source = source.get(split, source)
+    # An iterator will not do, because we read the rows more than once
+    if isinstance(source, dict | Iterator) or not isinstance(source, Iterable):
         raise Refused(f"A {type(source).__name__} is not a data set. Give a path, a Dataset, a DataFrame or a list.")
     return source
 
 
 def _raw_rows(source: Any, config: Config) -> Iterator[tuple[str, int, Any]]:
+    """Each row of `source`, after its place (such as "train.csv, line") and its number there."""
     if isinstance(source, str) and not source.strip():  # As a path, it would be every file under this folder
         raise Refused("The data set's name is empty. Name a file, a folder or a hub data set.")
     if isinstance(source, str) and source.endswith(MADE_IN_PYTHON):
         raise Refused(f"The data set was {source}, which no file can hold. Give it again, as --dataset.")
     on_hub = isinstance(source, str) and not is_path(source)
-    if not on_hub and (config.dataset_subset or config.dataset_split and not isinstance(source, dict)):
+    has_stray_split = config.dataset_split and not isinstance(source, dict)
+    if not on_hub and (config.dataset_subset or has_stray_split):
         raise Refused("--dataset_subset and --dataset_split choose within a hub data set. Leave them out for this one.")
     # A user who says how to read a row gets the rows as they are
     is_raw = config.map_row or any(getattr(config, name) for name in COLUMN_OPTIONS)
 
     def placed(rows: Iterator[tuple[int, Any]], place: str) -> Iterator[tuple[str, int, Any]]:
-        return ((place, *numbered) for numbered in (rows if is_raw else with_logs_joined(rows, place)))
+        if not is_raw:
+            rows = with_logs_joined(rows, place)
+        return ((place, number, row) for number, row in rows)
 
     if is_path(source):
-        known = known_columns(config) | (set() if is_raw else LOG_COLUMNS)
-        if not (files := local_files(source, known)):
+        known = known_columns(config)
+        if not is_raw:
+            known |= LOG_COLUMNS
+        files = local_files(source, known)
+        if not files:
             raise Refused(f"There is no data file at {Path(source).absolute()}. Check the path.{path_hint(source)}")
         for file in files:
             place = f"{file.name}, {'row' if suffix_of(file) in BINARY else 'line'}"
@@ -131,19 +144,21 @@ class Sourced:
     place: str  # Such as "train.csv, line"
     number: int
     unused: list[str]  # Columns that play no part
-    serialized: bytes
+    serialized: bytes  # The example as JSON
     part: int = 0  # Which data set of a mix it is from
-    is_prose: bool = False  # A piece of a text file
+    is_prose: bool = False  # Whether it is a piece of a text file
 
 
 def _examples(source: Any, config: Config, sees_images: bool, read: Callable[..., Any]) -> Iterator[Sourced]:
-    root, from_arrow = image_root(config), not isinstance(source, str | list | tuple)
+    root = image_root(config)
     encoder = json.JSONEncoder(ensure_ascii=False, default=str)
-    from_arrow |= isinstance(source, str) and not is_path(source)
+    # Rows come through Arrow from the hub, a Dataset or a DataFrame, and not from a list or a text file
+    from_arrow = not is_path(source) if isinstance(source, str) else not isinstance(source, list | tuple)
     for place, number, row in islice(_raw_rows(source, config), config.dataset_samples):
         is_padded = from_arrow or place.endswith(", row")  # Binary files have rows, and text files have lines
         try:
-            example, unused = read(config.map_row(row) if config.map_row else row, config, sees_images, is_padded)
+            mapped = config.map_row(row) if config.map_row else row
+            example, unused = read(mapped, config, sees_images, is_padded)
             example.images = [image_path(image, root) for image in example.images]
             text = encoder.encode(vars(example))
             serialized = text.encode()
@@ -153,10 +168,8 @@ def _examples(source: Any, config: Config, sees_images: bool, read: Callable[...
             raise too_deep(f"{place} {number}") from None
         except UnicodeEncodeError:
             raise Refused(f"{place} {number} holds half of a Unicode character. Repair or remove that row.") from None
-        if (
-            len(text) > 2 * ROW_LIMIT
-            or sum(len(turn["content"]) for turn in example.messages) + len(example.text) > ROW_LIMIT
-        ):
+        n_characters = len(example.text) + sum(len(turn["content"]) for turn in example.messages)
+        if n_characters > ROW_LIMIT or len(text) > 2 * ROW_LIMIT:
             raise too_long(f"{place} {number}")
         yield Sourced(example, place, number, unused, serialized, is_prose=isinstance(row, Prose))
 
@@ -172,24 +185,25 @@ class Part:
     @property
     def name(self) -> str:
         """What the audit calls it."""
-        return (
-            Path(self.source).name if is_path(self.source) else self.source if isinstance(self.source, str) else "rows"
-        )
+        if is_path(self.source):
+            return Path(self.source).name
+        return self.source if isinstance(self.source, str) else "rows"
 
 
 def _part(entry: Any, config: Config) -> Part:
-    own = entry if isinstance(entry, dict) else {"path": entry}
-    if "path" not in own or own.keys() - SOURCE_KEYS.keys():
+    options = entry if isinstance(entry, dict) else {"path": entry}
+    if "path" not in options or options.keys() - SOURCE_KEYS.keys():
         raise Refused(f"A data set of a mix has a path, and may have: {', '.join(list(SOURCE_KEYS)[1:])}.")
-    own = {name: parse_value(name, value, SOURCE_KEYS[name]) for name, value in own.items()}
-    source, weight = own.pop("path"), own.pop("weight", 1)
+    options = {name: parse_value(name, value, SOURCE_KEYS[name]) for name, value in options.items()}
+    source = options.pop("path")
+    weight = options.pop("weight", 1)
     if not 0 < weight <= 100:
         raise Refused(f"A data set's weight is {weight}, but must be above 0 and at most 100.")
     if is_mix(source) or is_dummy(source):
         raise Refused("A mix cannot hold `dummy`, or another mix. Name files, hub data sets or rows.")
-    if own.keys() & COLUMN_OPTIONS:  # Its own layout replaces the run's
-        own = dict.fromkeys(COLUMN_OPTIONS) | own
-    return Part(source, replace(config, dataset=source, **own), weight)
+    if options.keys() & COLUMN_OPTIONS:  # Its options layout replaces the run's
+        options = dict.fromkeys(COLUMN_OPTIONS) | options
+    return Part(source, replace(config, dataset=source, **options), weight)
 
 
 def parts_of(source: Any, config: Config) -> list[Part]:
@@ -203,14 +217,19 @@ def read_examples(
     source: Any, config: Config, sees_images: bool = False, read: Callable[..., Any] = read_row
 ) -> Iterator[Sourced]:
     """The first `dataset_samples` rows of each data set in `source`. `read` makes an example of a row."""
-    for number, part in enumerate(parts := parts_of(source, config)):
+    parts = parts_of(source, config)
+    for number, part in enumerate(parts):
         try:
             for item in _examples(part.source, part.config, sees_images, read):
-                if part.config is not config:  # Its pictures' paths start beside its own file
+                if part.config is not config:  # In a mix, each data set's image paths have a root of their own
                     item.example.images = [str(image_root(part.config) / name) for name in item.example.images]
-                yield replace(item, place=f"set {number + 1}, {item.place}", part=number) if parts[1:] else item
+                if len(parts) > 1:
+                    item = replace(item, place=f"set {number + 1}, {item.place}", part=number)
+                yield item
         except Refused as refusal:
-            raise Refused(f"Data set {number + 1}: {refusal}") if parts[1:] else refusal from None
+            if len(parts) > 1:
+                raise Refused(f"Data set {number + 1}: {refusal}") from None
+            raise refusal from None
 
 # %% ../../nbs/data/04_sources.ipynb #2b554e73
 def with_absolute_paths(source: Any) -> Any:
@@ -218,8 +237,10 @@ def with_absolute_paths(source: Any) -> Any:
     if isinstance(source, list):
         return list(map(with_absolute_paths, source))
     if isinstance(source, dict):
-        own = {"image_folder": str(user_path(source["image_folder"]))} if source.get("image_folder") else {}
-        return source | {"path": with_absolute_paths(source["path"])} | own
+        absolute = source | {"path": with_absolute_paths(source["path"])}
+        if source.get("image_folder"):
+            absolute["image_folder"] = str(user_path(source["image_folder"]))
+        return absolute
     return str(user_path(source)) if is_path(source) else source
 
 # %% ../../nbs/data/04_sources.ipynb #4f90b03a
@@ -240,7 +261,9 @@ def with_objective(config: Config) -> Config:
         return config
     objectives: dict[str, Any] = {"pairs": "dpo", "labels": "kto", "plain": "sft"}
     first = first_row(config)
-    kind = row_kind(first.example.columns, parts_of(config.dataset, config)[0].config) if first else "plain"
+    kind = "plain"
+    if first:
+        kind = row_kind(first.example.columns, parts_of(config.dataset, config)[0].config)
     return replace(config, objective=objectives[kind])
 
 # %% ../../nbs/data/04_sources.ipynb #ff9b3b0f
@@ -250,7 +273,9 @@ def with_class_columns(config: Config) -> Config:
     if is_named or config.objective != "sft" or is_mix(config.dataset):
         return config
     first = first_row(config)
-    with suppress(Refused):  # Reading the rows refuses it again, and says where
-        if first and (found := class_columns(first.example.columns)):
-            return replace(config, prompt_column=found[0], response_column=found[1])
+    if first:
+        with suppress(Refused):  # Reading the rows raises this again, with the row's place
+            columns = class_columns(first.example.columns)
+            if columns:
+                return replace(config, prompt_column=columns[0], response_column=columns[1])
     return config

@@ -34,9 +34,11 @@ def find_header(rows: list[list[str]], known: Set[str]) -> tuple[int, int]:
     for index, names in enumerate(map(_filled, rows)):
         count = len(known & set(names))
         is_plausible = count > 1 or len(names) > widest_above or count == len(names) == widest_above
-        has_begun = index > 1 and all(len(_filled(row)) >= len(names) > 1 for row in rows[index - 2 : index])
+        two_above = rows[index - 2 : index]
+        has_begun = index > 1 and len(names) > 1 and all(len(_filled(row)) >= len(names) for row in two_above)
         if is_plausible and not has_begun and count > best_count:
-            best_index, best_count = index, count
+            best_index = index
+            best_count = count
         widest_above = max(widest_above, len(names))
     return best_index, best_count
 
@@ -50,6 +52,7 @@ def find_separator(lines: list[str], known: Set[str], usual: str) -> tuple[str, 
     """The separator of a file that starts with `lines`, and the index of its header."""
 
     def score(separator: str) -> tuple[int, int, int]:
+        """More known names win, then an earlier header, then more cells in it."""
         index, count = find_header(split_lines(lines, separator), known)
         return count, -index, lines[index].count(separator)
 
@@ -71,7 +74,7 @@ def named_rows(
     rows: Iterator[tuple[int, list[str]]],  # Numbered, from the header on
     place: str,  # Such as "faq.csv, line"
     known: Set[str],
-    fix: str,  # For a row with too many cells
+    fix: str,  # The advice to give for a row with too many cells
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row as text by column. Empty rows and repeats of the header are left out."""
     first, cells = next(rows)
@@ -82,8 +85,10 @@ def named_rows(
         if _filled(cells[len(header) :]):
             raise Refused(f"{place} {number} has {len(cells)} cells, but the header has {len(header)}. {fix}")
         stripped = [cell.strip() for cell in cells[: len(header)]]
-        if stripped != header and set(stripped) - {"", "```"}:
-            yield number, dict(zip(header, chain(cells, [""] * len(header)), strict=False))
+        is_blank = set(stripped) <= {"", "```"}  # A table that was copied from a chat may keep its code fence
+        if stripped != header and not is_blank:
+            padded = chain(cells, [""] * len(header))
+            yield number, dict(zip(header, padded, strict=False))
 
 # %% ../../nbs/data/19_tables.ipynb #05d38d03
 def _cell_text(cell: Any) -> str:

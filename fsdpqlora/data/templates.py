@@ -31,26 +31,35 @@ class Conventions:
 # %% ../../nbs/data/06_templates.ipynb #546460f5
 def _written_call(call: dict[str, Any], as_json: bool) -> dict[str, Any]:
     function = call["function"]
-    arguments = call.get("text") or as_text(function["arguments"]) if as_json else function["arguments"]
-    return {key: value for key, value in call.items() if key != "text"} | {
-        "function": function | {"arguments": arguments}
-    }
+    arguments = function["arguments"]
+    if as_json:
+        arguments = call.get("text") or as_text(arguments)  # The user's own text, if we kept it
+    written = {key: value for key, value in call.items() if key != "text"}
+    written["function"] = function | {"arguments": arguments}
+    return written
 
 
 def in_form(message: Message, form: Conventions) -> Message:
     """A message as a template with these conventions wants it."""
-    if len(message) == 2 and not form.content_parts:
+    if len(message) == 2 and not form.content_parts:  # It has only a role and content
         return message
-    written, parts = dict(message), [{"type": "text", "text": message["content"]}]
-    reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
+    written = dict(message)
+    parts = [{"type": "text", "text": message["content"]}]
+    reasoning = message.get("reasoning_content")
+    calls = message.get("tool_calls")
     if calls:
         written["tool_calls"] = [_written_call(call, form.text_arguments) for call in calls]
     if reasoning and form.reasoning_part:
         del written["reasoning_content"]
         return written | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}
     if reasoning:  # Templates read it under any of these names
-        written |= dict.fromkeys(["reasoning", "thinking", "tool_plan"][: 3 if calls else 2], reasoning)
-    return written | {"content": parts} if form.content_parts else written
+        written["reasoning"] = reasoning
+        written["thinking"] = reasoning
+        if calls:
+            written["tool_plan"] = reasoning
+    if form.content_parts:
+        written["content"] = parts
+    return written
 
 # %% ../../nbs/data/06_templates.ipynb #66ddc2da
 def _check_options(tokenizer: Any, options: dict[str, Any]) -> None:
@@ -69,16 +78,17 @@ def _stopped_clock(day: date) -> str:
     return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}"
 
 # %% ../../nbs/data/06_templates.ipynb #7d7671fd
-_ASK, _THINK, _SAY, _NEXT, _VALUE, _RESULT, _ID = (
-    "Zqask",
-    "Zqthink",
-    "Zqsay",
-    "Zqnext",
-    "Zqvalue",
-    "Zqresult",
-    "Zq0000001",
-)
-_USER, _REPLY = {"role": "user", "content": _ASK}, {"role": "assistant", "content": _SAY}
+# Words that no template contains, so that we can find each piece of a conversation in its rendering
+_ASK = "Zqask"
+_THINK = "Zqthink"
+_SAY = "Zqsay"
+_NEXT = "Zqnext"
+_VALUE = "Zqvalue"
+_RESULT = "Zqresult"
+_ID = "Zq0000001"
+
+_USER = {"role": "user", "content": _ASK}
+_REPLY = {"role": "assistant", "content": _SAY}
 _CALL = {"id": _ID, "type": "function", "function": {"name": "find", "arguments": {"key": _VALUE}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _ANSWER = {"role": "tool", "content": _RESULT, "name": "find", "tool_call_id": _ID}
@@ -90,7 +100,8 @@ class Renderer:
     """A tokenizer's chat template, with its options, taking messages in our form."""
 
     def __init__(self, tokenizer: Any, day: date | None = None, options: dict[str, Any] | None = None) -> None:
-        self.tokenizer, self.day = tokenizer, day
+        self.tokenizer = tokenizer
+        self.day = day
         self.options = chat_options(tokenizer).get("chat_template_kwargs", {}) | (options or {})
         _check_options(tokenizer, self.options)
         self.clock = _stopped_clock(day) if day and "strftime_now" in str(tokenizer.chat_template) else ""
@@ -103,22 +114,28 @@ class Renderer:
         """The text that the template makes."""
         written = [in_form(message, self.form) for message in messages]
         try:
-            more |= {"chat_template": self.clock + self.tokenizer.get_chat_template(tools=tools)} if self.clock else {}
+            if self.clock:
+                more["chat_template"] = self.clock + self.tokenizer.get_chat_template(tools=tools)
             return self.tokenizer.apply_chat_template(written, tools=tools, tokenize=False, **self.options, **more)
         except Exception as error:  # A template is a program, and can fail in any way
             fix = "Repair or remove that row, or choose another --chat_template."
             raise Refused(f"the model's chat template rejects it: {str(error).rstrip('.')}. {fix}") from None
 
     def probe(self, messages: list[Message], tools: list | None = None, **more: Any) -> str:
-        """The same, or nothing if the template fails."""
+        """As `render`, but an empty text if the template fails."""
         with suppress(Refused):
             return self.render(messages, tools, **more)
         return ""
 
     def _switch(self, convention: str, word: str, messages: list[Message], tools: list | None = None) -> None:
-        """Turn a convention on if only that makes `word` come out, and not in a dump of our own data."""
-        usual, dumps = self.form, [f"': '{word}"] + [f'": "{word}'] * (tools is None)  # Arguments are JSON by right
-        for self.form in (usual, replace(usual, **{convention: True})):
+        """Turn `convention` on if the template writes `word` properly with it, and not without it."""
+        # A template that does not understand a form may print our data as a Python dict or as JSON
+        dumps = [f"': '{word}"]
+        if tools is None:  # JSON is the proper way to write a call's arguments
+            dumps.append(f'": "{word}')
+        usual = self.form
+        for form in (usual, replace(usual, **{convention: True})):
+            self.form = form
             text = self.probe(messages, tools)
             if word in text and not any(dump in text for dump in dumps):
                 return
@@ -126,13 +143,21 @@ class Renderer:
 
 # %% ../../nbs/data/06_templates.ipynb #b71bc6fe
 def _stop_in(closing: str, earlier_closing: str, known: set[str], token: re.Pattern) -> re.Match | None:
-    """The token of a closing that ends the turn."""
-    found, shared = list(token.finditer(closing)), len(commonprefix([closing, earlier_closing]))
-    own = [match for match in found if match.end() <= shared] or found
-    if listed := [match for match in own if match[0] in known]:
-        return listed[0]
-    opens_turn = len(own) > 1 and bool(token.sub("", closing[own[-1].end() :]).strip() or found[len(own) :])
-    return own[-1 - (opens_turn and found[-1][0] not in known)] if own else None
+    """The token that ends the turn, in the `closing` of a last reply. `known` are the tokenizer's stop tokens."""
+    tokens = list(token.finditer(closing))
+    n_shared = len(commonprefix([closing, earlier_closing]))
+    in_turn = [match for match in tokens if match.end() <= n_shared] or tokens
+    if not in_turn:
+        return None
+    for match in in_turn:
+        if match[0] in known:
+            return match
+    # If anything follows the last of these tokens, then that one opens another turn, and the one before it is the stop
+    text_after = token.sub("", closing[in_turn[-1].end() :]).strip()
+    has_more = bool(text_after) or len(tokens) > len(in_turn)
+    if len(in_turn) > 1 and has_more and tokens[-1][0] not in known:
+        return in_turn[-2]
+    return in_turn[-1]
 
 # %% ../../nbs/data/06_templates.ipynb #cf8ecb71
 @dataclass(frozen=True)
@@ -145,13 +170,17 @@ class Ending:
 
 
 def _ending(closing: str, earlier_closing: str, known: set[str], token: re.Pattern, eos: str) -> Ending:
-    stop, following = _stop_in(closing, earlier_closing, known, token), earlier_closing.removeprefix(closing)
-    marker = token.match(following, len(following) - len(following.lstrip()))
+    stop = _stop_in(closing, earlier_closing, known, token)
     if stop and stop[0] in known:
-        return Ending(stop[0], closing[stop.end() :], stop[0])
+        return Ending(stop[0], after=closing[stop.end() :], missing=stop[0])
+    next_turn = earlier_closing.removeprefix(closing)
+    leading_space = len(next_turn) - len(next_turn.lstrip())
+    marker = token.match(next_turn, leading_space)
     if marker and marker[0] in known:
-        return Ending(marker[0], missing=following[: marker.end()])
-    return Ending(stop[0], closing[stop.end() :], stop[0]) if stop else Ending(eos, missing=eos)
+        return Ending(marker[0], missing=next_turn[: marker.end()])
+    if stop:
+        return Ending(stop[0], after=closing[stop.end() :], missing=stop[0])
+    return Ending(eos, missing=eos)
 
 # %% ../../nbs/data/06_templates.ipynb #c0457e71
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -161,58 +190,83 @@ def _thought_tags(reasoned: str, prompt: str, source: str) -> tuple[str, str]:
     """What goes before and after reasoning, given the renderings of a reply that has some and of a prompt."""
     if _THINK in reasoned:
         before, _, rest = reasoned.partition(_THINK)
-        closing = "".join(re.findall(rf"^\s*(?:{_TAG})", rest))  # If a call follows, and not a text
-        opening = re.search(rf"({_TAG})[\w\s]{{0,12}}$", before.partition(_ASK)[2])
-        return opening[0] if opening else "", rest.partition(_SAY)[0] if _SAY in rest else closing
+        match = re.search(rf"({_TAG})[\w\s]{{0,12}}$", before.partition(_ASK)[2])
+        opening = match[0] if match else ""
+        if _SAY in rest:
+            return opening, rest.partition(_SAY)[0]
+        # A call follows the reasoning, and not a text, so only the next tag is the closing
+        match = re.match(rf"\s*(?:{_TAG})", rest)
+        return opening, match[0] if match else ""
     opened = re.search(r"<(\w+)>\s*$", prompt)
     name = opened[1] if opened and f"</{opened[1]}>" in source else "think"
     return f"<{name}>\n", f"\n</{name}>\n\n"
 
 # %% ../../nbs/data/06_templates.ipynb #ba8cf26c
+def _between(text: str, first: str, second: str) -> str:
+    """What `text` has after the word `first`, as far as the word `second` or else its end."""
+    return text.partition(first)[2].partition(second)[0]
+
+
 class ChatTemplate(Renderer):
     """A renderer, and what probing shows of its template."""
 
     def __init__(self, tokenizer: Any, day: date | None = None, options: dict[str, Any] | None = None) -> None:
         super().__init__(tokenizer, day, options)
-        plain = self.probe([_USER, _REPLY, _USER | {"content": _NEXT}]), self.probe([_USER, _REPLY])
-        tools = self.probe([_USER, _CALLING, _ANSWER], _TOOLS), self.probe([_USER, _CALLING], _TOOLS)
-        reasoned = self.probe([_USER, _REPLY | {"reasoning_content": _THINK}])
-        prompt, source = self.probe([_USER], add_generation_prompt=True), str(tokenizer.chat_template)
-        self.writes_reasoning = _THINK in reasoned
-        if not self.writes_reasoning:  # Some write it only before a call
-            reasoned = self.probe([_USER, _CALLING | {"reasoning_content": _THINK}], _TOOLS)
-        self.thought = _thought_tags(reasoned, prompt, source)
-        self.knows_reasoning, self.writes_results, self.writes_ids = (
-            _THINK in reasoned,
-            _RESULT in tools[0],
-            _ID in tools[0],
-        )
-        self.writes_parallel_calls = (
-            self.probe([_USER, _CALLING | {"tool_calls": [_CALL] * 2}], _TOOLS).count(_VALUE) > 1
-        )
-        self.writes_calls = _VALUE in tools[1]
-        self.writes_tool_list = "Finds" in self.probe([_USER], _TOOLS, add_generation_prompt=True)
-        self.needs_ids = self.writes_ids and tools[0].replace(_ID, "") == self._without_ids()
+        # A reply and a call are each rendered twice: with a turn after them, and as the last turn
+        reply_then_user = self.probe([_USER, _REPLY, _USER | {"content": _NEXT}])
+        reply_last = self.probe([_USER, _REPLY])
+        call_then_result = self.probe([_USER, _CALLING, _ANSWER], _TOOLS)
+        call_last = self.probe([_USER, _CALLING], _TOOLS)
+        prompt = self.probe([_USER], add_generation_prompt=True)
+        plain = [reply_then_user, reply_last, prompt]
+
+        reasoned = self._probe_reasoning(prompt)
+        self._probe_tools(call_then_result, call_last)
 
         known = {tokenizer.eos_token, *chat_options(tokenizer).get("stops", [])}
-        written, added = "".join([*plain, *tools, reasoned, prompt]), tokenizer.get_added_vocab()
+        added = tokenizer.get_added_vocab()
+        written = "".join([reply_then_user, reply_last, call_then_result, call_last, reasoned, prompt])
         used = known | {token for token in added if token.strip() and token in written}
         self.token = re.compile("|".join(map(re.escape, sorted(used, key=len, reverse=True))))
-        self.unknown_tags = sorted(set(re.findall(r"<[|｜][^<>\s]+[|｜]>", plain[0])) - added.keys())
+        self.unknown_tags = sorted(set(re.findall(r"<[|｜][^<>\s]+[|｜]>", reply_then_user)) - added.keys())
 
-        def ending(longer: str, shorter: str, word: str, next_word: str) -> Ending:
-            closings = shorter.partition(word)[2], longer.partition(word)[2].partition(next_word)[0]
-            return _ending(*closings, known, self.token, tokenizer.eos_token)
+        def ending(followed: str, last: str, word: str, next_word: str) -> Ending:
+            closing = last.partition(word)[2]
+            return _ending(closing, _between(followed, word, next_word), known, self.token, tokenizer.eos_token)
 
-        self.reply_ending = ending(*plain, _SAY, _NEXT)
+        self.reply_ending = ending(reply_then_user, reply_last, _SAY, _NEXT)
         if self.reply_ending.stop not in known and self.reply_ending.stop in self.thought[1]:
-            self.reply_ending = Ending(tokenizer.eos_token, missing=tokenizer.eos_token)  # It also ends a thought
+            # That token also ends a thought, so stopping at it would cut a reply short
+            self.reply_ending = Ending(tokenizer.eos_token, missing=tokenizer.eos_token)
         known.add(self.reply_ending.stop)
-        self.call_ending = ending(*tools, _VALUE, _RESULT) if _VALUE in tools[1] else self.reply_ending
+        self.call_ending = self.reply_ending
+        if self.writes_calls:
+            self.call_ending = ending(call_then_result, call_last, _VALUE, _RESULT)
         self.stops = tuple(sorted(known | {self.call_ending.stop}))
-        self.opening = plain[0].partition(_ASK)[0]
-        self.reply_header = commonprefix([text.partition(_ASK)[2].partition(_SAY)[0] for text in (*plain, prompt)])
-        self.turn_tokens = {*self.stops, *self.token.findall("".join([*plain, prompt]))}
+        self.opening = reply_then_user.partition(_ASK)[0]
+        self.reply_header = commonprefix([_between(text, _ASK, _SAY) for text in plain])
+        self.turn_tokens = {*self.stops, *self.token.findall("".join(plain))}
+
+    def _probe_reasoning(self, prompt: str) -> str:
+        """Find out how reasoning is written, and return the rendering that shows it."""
+        reasoned = self.probe([_USER, _REPLY | {"reasoning_content": _THINK}])
+        self.writes_reasoning = _THINK in reasoned
+        if not self.writes_reasoning:  # Some templates write it only before a call
+            reasoned = self.probe([_USER, _CALLING | {"reasoning_content": _THINK}], _TOOLS)
+        self.knows_reasoning = _THINK in reasoned
+        self.thought = _thought_tags(reasoned, prompt, str(self.tokenizer.chat_template))
+        return reasoned
+
+    def _probe_tools(self, call_then_result: str, call_last: str) -> None:
+        """Find out which pieces of a round with a tool are written."""
+        self.writes_calls = _VALUE in call_last
+        self.writes_results = _RESULT in call_then_result
+        self.writes_ids = _ID in call_then_result
+        two_calls = self.probe([_USER, _CALLING | {"tool_calls": [_CALL, _CALL]}], _TOOLS)
+        self.writes_parallel_calls = two_calls.count(_VALUE) > 1
+        self.writes_tool_list = "Finds" in self.probe([_USER], _TOOLS, add_generation_prompt=True)
+        # A template needs ids if it would leave a blank where a missing id goes
+        self.needs_ids = self.writes_ids and call_then_result.replace(_ID, "") == self._without_ids()
 
     def _without_ids(self) -> str:
         call = {key: value for key, value in _CALL.items() if key != "id"}

@@ -41,21 +41,26 @@ def _read_text(path: Path) -> str:
 def _template_in(file: Path) -> Template | None:
     if file.suffix != ".json":
         return _read_text(file)
-    found = read_json(file).get("chat_template")
-    return {entry["name"]: entry["template"] for entry in found} if isinstance(found, list) else found
+    template = read_json(file).get("chat_template")
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}
+    return template
 
 
 def template_digest(template: Template | None) -> str:
-    """A text that differs if the template does."""
+    """A hash of a template."""
     return xxhash.xxh3_64_hexdigest(json.dumps(template, sort_keys=True).encode())
 
 
 def template_of(folder: Path) -> Template | None:
     """The chat template of a model's folder, if it has one."""
     files = (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
-    default = next(filter(None, (_template_in(file) for file in files if file.exists())), None)
+    templates = (_template_in(file) for file in files if file.exists())
+    default = next(filter(None, templates), None)
     named = {file.stem: _read_text(file) for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    return {"default": default} | named if named and isinstance(default, str) else named or default
+    if named and isinstance(default, str):
+        return {"default": default} | named
+    return named or default
 
 # %% ../../nbs/data/05_tokenizer.ipynb #e0d57eb7
 def chat_options(tokenizer: Any) -> dict[str, Any]:
@@ -69,9 +74,13 @@ def start_jinja(tokenizer: Any) -> str:
 
 
 def _listed_stops(tokenizer: Any, folder: Path) -> set[str]:
-    file, added = folder / "generation_config.json", tokenizer.added_tokens_decoder
-    listed = read_json(file).get("eos_token_id") if file.exists() else None
-    return {str(added[token]) for token in (listed if isinstance(listed, list) else [listed]) if token in added}
+    """The added tokens that the folder's generation config lists as ending a reply."""
+    file = folder / "generation_config.json"
+    ids = read_json(file).get("eos_token_id") if file.exists() else None
+    if not isinstance(ids, list):
+        ids = [ids]
+    added = tokenizer.added_tokens_decoder
+    return {str(added[token]) for token in ids if token in added}
 
 # %% ../../nbs/data/05_tokenizer.ipynb #a159fb41
 def has_tokenizer(folder: Path) -> bool:
@@ -87,6 +96,7 @@ def _open(folder: Path) -> Any:
         kind = PreTrainedTokenizerFast if (folder / "tekken.json").exists() else AutoTokenizer
         tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises a bare Exception
+        # The pattern matches names with "token" or "template" in them
         files = ", ".join(sorted(path.name for path in folder.glob("*t[oe][km][ep]*") if path.is_file()))
         raise Refused(f"The tokenizer in {folder} ({files}) does not load: {error}. Repair or copy it again.") from None
     if tokenizer.eos_token is None:
@@ -96,18 +106,20 @@ def _open(folder: Path) -> Any:
 # %% ../../nbs/data/05_tokenizer.ipynb #6f1edf00
 def load_tokenizer(
     folder: Path,
-    model_folder: Path | None = None,  # If `folder` is an adapter's: its base model's, for whatever it lacks
+    model_folder: Path | None = None,  # The base model's folder, which supplies whatever an adapter's `folder` lacks
 ) -> Any:
     """The folder's tokenizer, with a chat template and its stops."""
-    tokenizer, model_folder = _open(folder), model_folder or folder
+    tokenizer = _open(folder)
+    model_folder = model_folder or folder
     template = template_of(folder) or template_of(model_folder)
-    # A template that we saved has its options built in. Unless it was edited since, we take the one without them
-    template = chat_options(tokenizer).pop("templates_without_options", {}).get(template_digest(template), template)
+    # A template that we saved has its options built in. Unless it was edited since, we take the one without them.
+    originals = chat_options(tokenizer).pop("templates_without_options", {})
+    template = originals.get(template_digest(template), template)
     start = start_jinja(tokenizer)
     has_processor = any((folder / name).exists() for name in PROCESSOR_FILES)
     if has_processor and isinstance(template, str) and "bos_token" not in template:
-        template = start + template  # A processor would add the start token
-    tokenizer.chat_template = template or start + PLAIN_TEMPLATE
+        template = start + template  # This template relies on the processor to add the start token
+    tokenizer.chat_template = template or (start + PLAIN_TEMPLATE)
     options = chat_options(tokenizer)
     listed = _listed_stops(tokenizer, folder) | _listed_stops(tokenizer, model_folder)
     options["stops"] = sorted({tokenizer.eos_token, *options.get("stops", []), *listed})
@@ -117,17 +129,19 @@ def load_tokenizer(
 def _chosen_template(source: str) -> Template:
     if "{{" in source:
         return source
-    if (path := Path(source).expanduser()).is_file():
-        found = _template_in(path)
+    path = Path(source).expanduser()
+    if path.is_file():
+        template = _template_in(path)
     elif not path.exists() and path.suffix in (".jinja", ".j2", ".json", ".txt"):
         raise Refused(f"There is no file {source} for --chat_template.{path_hint(source)}")
     else:
-        found = template_of(path if path.is_dir() else open_checkpoint(source, marker="tokenizer_config.json").folder)
-    if "messages" not in str(found):
+        folder = path if path.is_dir() else open_checkpoint(source, marker="tokenizer_config.json").folder
+        template = template_of(folder)
+    if "messages" not in str(template):
         raise Refused(
             f"--chat_template {shlex.quote(str(source))} holds no chat template. Name a Jinja file, or a chat model."
         )
-    return found  # type: ignore[return-value]
+    return template  # type: ignore[return-value]
 
 
 def with_chat_choices(tokenizer: Any, config: Config) -> Any:
@@ -135,7 +149,7 @@ def with_chat_choices(tokenizer: Any, config: Config) -> Any:
     options = chat_options(tokenizer)
     if config.chat_template:
         tokenizer.chat_template = _chosen_template(config.chat_template)
-        options.pop("chat_template_kwargs", None)  # They were the earlier template's
+        options.pop("chat_template_kwargs", None)  # These options belonged to the template that we replaced
     if config.chat_template_kwargs:
         options["chat_template_kwargs"] = options.get("chat_template_kwargs", {}) | config.chat_template_kwargs
     if config.system_prompt is not None:

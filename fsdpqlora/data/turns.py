@@ -21,7 +21,7 @@ from ..errors import Refused
 # %% ../../nbs/data/01_turns.ipynb #ecd90446
 def as_text(value: Any) -> str:
     """A cell as text. A list or a mapping becomes JSON."""
-    if value is None or value != value:
+    if value is None or value != value:  # Only NaN differs from itself
         return ""
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
 
@@ -30,8 +30,11 @@ def as_plain(value: Any) -> Any:
     """A cell with each array in it turned into a list."""
     if isinstance(value, dict):
         return {key: as_plain(item) for key, item in value.items()}
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return [as_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [as_plain(item) for item in value]
+    return value
 
 # %% ../../nbs/data/01_turns.ipynb #8a0f9e9e
 @lru_cache(maxsize=4096)
@@ -50,11 +53,13 @@ def decoded(value: Any, what: str) -> Any:
         return value
     try:
         text = as_text(value).strip() or "[]"
-        value = ast.literal_eval(text) if text.startswith(("[{'", "{'")) else json.loads(text)  # As pandas writes a CSV
+        is_python_repr = text.startswith(("[{'", "{'"))  # This is how pandas writes a list or a mapping to a CSV
+        value = ast.literal_eval(text) if is_python_repr else json.loads(text)
     except (ValueError, SyntaxError, TypeError, MemoryError):
         raise Refused(f"{what} is not valid JSON. Repair or remove that row.") from None
-    with suppress(ValueError):
-        return json.loads(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value)
     return value
 
 # %% ../../nbs/data/01_turns.ipynb #66362fef
@@ -66,38 +71,43 @@ def without_nulls(value: Any) -> Any:
 
 # %% ../../nbs/data/01_turns.ipynb #2ddf7d84
 def _fields(mapping: dict) -> dict[str, Any]:
+    """A copy of `mapping` with its keys in lower case, and with no spaces, dashes or underscores."""
     return {column_key(key).replace("_", ""): value for key, value in mapping.items()}
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
-    """The value of the first of these keys that has one. Keys that repeat it go with it."""
-    found = next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+    """Remove and return the first value under these keys that is not empty. Empty and equal values are removed too."""
+    value = next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
     for name in names:
-        if name in fields and fields[name] in (None, "", found):
+        if name in fields and fields[name] in (None, "", value):
             del fields[name]
-    return found
+    return value
 
 # %% ../../nbs/data/01_turns.ipynb #b40f56cb
-_CALL_LABELS = {"name", "id", "tooluseid", "type", "index"}
+_CALL_LABELS = {"name", "id", "tooluseid", "type", "index"}  # The keys of a call that cannot be its arguments
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
     outer = _fields(decoded(call, "a tool call"))
     function = _fields(outer.get("function") or outer)
     written = _take(function, "arguments", "args", "parameters", "params", "input")
-    if written is None and (others := {key for key in function if function[key]} - _CALL_LABELS):
-        raise Refused(f"a tool call has no arguments, but has {min(others)}. Put them under `arguments`.")
+    if written is None:
+        unread = {key for key in function if function[key]} - _CALL_LABELS
+        if unread:
+            raise Refused(f"a tool call has no arguments, but has {min(unread)}. Put them under `arguments`.")
     arguments = decoded(written, "a tool call's arguments") or {}
-    identity = _take(outer, "id", "tooluseid")
-    found = {"id": identity} if identity else {}
+    call_id = _take(outer, "id", "tooluseid")
+    extras = {"id": call_id} if call_id else {}
     if isinstance(written, str) and written.startswith("{") and written != as_text(arguments):
-        found["text"] = written
-    return found | {"type": "function", "function": {"name": str(function["name"]), "arguments": arguments}}
+        extras["text"] = written
+    return extras | {"type": "function", "function": {"name": str(function["name"]), "arguments": arguments}}
 
 
 def _tool_calls(value: Any) -> list[dict[str, Any]]:
     calls = decoded(value, "a tool call") or []
-    return [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if not isinstance(calls, list):
+        calls = [calls]
+    return [_tool_call(call) for call in calls]
 
 # %% ../../nbs/data/01_turns.ipynb #dbb3d5ed
 IMAGE = "<image>"
@@ -114,9 +124,12 @@ _PART_KINDS = {
 def _part_kind(part: dict[str, Any]) -> str:
     if part.get("type"):
         return str(part["type"])
-    named = [key for key, value in part.items() if value and key not in ("text", "thought", "thoughtsignature")]
-    named = [] if part.get("text") else named
-    return named[0] if named else "thought" if part.get("thought") else "text"  # Gemini's and Bedrock's have no type
+    # Gemini's and Bedrock's parts have no type. Unless they hold text, the key that has a value names their kind.
+    if not part.get("text"):
+        for key, value in part.items():
+            if value and key not in ("text", "thought", "thoughtsignature"):
+                return key
+    return "thought" if part.get("thought") else "text"
 
 # %% ../../nbs/data/01_turns.ipynb #5ebb2c55
 def _is_text_part(part: Any) -> bool:
@@ -137,40 +150,45 @@ def _tool_result(part: dict[str, Any]) -> dict[str, Any]:
     result = _fields(part.get("functionresponse") or part.get("toolresult") or part)
     links = {"name": result.get("name"), "tool_call_id": _take(result, "tooluseid", "toolcallid", "id")}
     content = _take(result, "content", "response", "value")
-    if isinstance(content, list) and len(content) == 1 and "json" in content[0]:  # Bedrock's
-        content = content[0]["json"] if isinstance(content[0], dict) else content
+    is_single = isinstance(content, list) and len(content) == 1
+    if is_single and "json" in content[0] and isinstance(content[0], dict):  # Bedrock's form
+        content = content[0]["json"]
     content = flat_text(content)
     return {"role": "tool", "content": content} | {key: value for key, value in links.items() if value}
 
 # %% ../../nbs/data/01_turns.ipynb #6fcccbe4
 def _sorted_parts(parts: list, images: list | None) -> dict[str, list]:
-    """A turn's texts, reasoning, calls and results. Its pictures are added to `images`."""
-    found: dict[str, list] = defaultdict(list)
-    for part in (_fields({"text": part} if isinstance(part, str) else part) for part in parts):
+    """A turn's texts, reasoning, calls and results, by kind. Its images are added to `images`."""
+    by_kind: dict[str, list] = defaultdict(list)
+    for raw_part in parts:
+        part = _fields({"text": raw_part} if isinstance(raw_part, str) else raw_part)
         kind = _PART_KINDS.get(_part_kind(part))
-        if isinstance(part.get("reasoningcontent"), dict):  # Bedrock's
+        if isinstance(part.get("reasoningcontent"), dict):  # Bedrock's form
             part = part["reasoningcontent"]["reasoningText"]
         if kind in ("text", "reasoning"):
-            found[kind].append(
-                flat_text(_take(part, "text", "value", "content", "thinking", "reasoning", "summary", "refusal"))
-            )
+            text = _take(part, "text", "value", "content", "thinking", "reasoning", "summary", "refusal")
+            by_kind[kind].append(flat_text(text))
         elif kind == "call":
-            found[kind] += _tool_calls(_take(part, "functioncall", "toolcall", "tooluse", "value") or part)
+            by_kind[kind] += _tool_calls(_take(part, "functioncall", "toolcall", "tooluse", "value") or part)
         elif kind == "result":
-            found[kind].append(_tool_result(part))
-            found["unused"] += ["is_error"] * bool(part.get("iserror"))
+            by_kind[kind].append(_tool_result(part))
+            if part.get("iserror"):
+                by_kind["unused"].append("is_error")
         elif kind == "image" and images is not None:
-            images += [image for image in [_take(part, "image", "imageurl", "path", "url", "value")] if image]
-            found["text"].append(IMAGE + "\n")
+            image = _take(part, "image", "imageurl", "path", "url", "value")
+            if image:
+                images.append(image)
+            by_kind["text"].append(IMAGE + "\n")
         else:
             raise Refused(f"a turn holds {_part_kind(part)}, which this model cannot take. Remove it. {_AS_TEXT}")
-    return found
+    return by_kind
 
 # %% ../../nbs/data/01_turns.ipynb #8e5d998f
 def _is_trained(fields: dict[str, Any]) -> bool:
     marks = [as_text(fields.pop(key, None)).lower() for key in ("weight", "lossweight", "train", "training", "loss")]
-    for mark in set(marks) - {"", "0", "0.0", "false", "1", "1.0", "true"}:
-        raise Refused(f"a turn has the weight {mark[:20]}. A turn is learnt or not, so use 1 or 0.")
+    invalid = [mark for mark in marks if mark not in ("", "0", "0.0", "false", "1", "1.0", "true")]
+    if invalid:
+        raise Refused(f"a turn has the weight {invalid[0][:20]}. A turn is learnt or not, so use 1 or 0.")
     is_masked = as_text(_take(fields, "masked", "mask")).lower() in ("true", "1")
     return not is_masked and {"0", "0.0", "false"}.isdisjoint(marks)
 
@@ -185,7 +203,8 @@ ROLES = {
 }
 SPEAKER_KEYS = ("role", "from", "speaker", "sender", "author")
 TEXT_KEYS = ("content", "value", "text", "message", "parts", "body", "utterance")
-_CALL_KEYS, _REASONING_KEYS = ("toolcalls", "functioncall"), ("reasoningcontent", "reasoning", "thinking", "toolplan")
+_CALL_KEYS = ("toolcalls", "functioncall")
+_REASONING_KEYS = ("reasoningcontent", "reasoning", "thinking", "toolplan")
 
 
 def is_turn(value: Any) -> bool:
@@ -198,26 +217,31 @@ def is_turn(value: Any) -> bool:
 
 # %% ../../nbs/data/01_turns.ipynb #4b907e55
 def _is_parts(content: list, role: str) -> bool:
+    """Whether a list is a turn's parts, and not JSON that is itself the content. An ambiguous one is refused."""
     if role == "tool":  # A tool's result may be any JSON, with a "type" of its own
         is_typed = all(isinstance(part, dict) and part.get("type") for part in content)
         return is_typed and any(part["type"] in ("tool_result", "image") for part in content)
     if len(content) > 1 and all(isinstance(part, str) for part in content):
         raise Refused(f"a text is a list of {len(content)} strings. Join them, or give each a role. {_AS_TEXT}")
-    for part in (part for part in content if isinstance(part, dict) and "text" in part and not part.get("type")):
-        if others := [key for key, value in part.items() if value and part["text"] and key not in ("text", "thought")]:
-            raise Refused(f"a turn's part has {others[0]} beside its text, and no type. {_AS_TEXT}")
+    for part in content:
+        if isinstance(part, dict) and part.get("text") and not part.get("type"):
+            others = [key for key, value in part.items() if value and key not in ("text", "thought")]
+            if others:
+                raise Refused(f"a turn's part has {others[0]} beside its text, and no type. {_AS_TEXT}")
     return all(isinstance(part, dict | str) for part in content)
 
 
 def _content(fields: dict[str, Any], speaker: str, images: list | None) -> dict[str, list]:
-    """Take a turn's content, as `_sorted_parts` gives it."""
-    has_parts, content = bool(fields.get("parts")), _take(fields, *TEXT_KEYS)
+    """Remove a turn's content from `fields`, and return it by kind, as `_sorted_parts` does."""
+    has_parts = bool(fields.get("parts"))
+    content = _take(fields, *TEXT_KEYS)
     if speaker == "function_call":
         return defaultdict(list, call=_tool_calls(content))
     if isinstance(content, dict) and content.keys() == {"content_type", "parts"}:  # As ChatGPT exports it
         return _sorted_parts(content["parts"], images)
-    content = [content] if _is_text_part(content) and "type" in content else content
-    if has_parts or isinstance(content, list) and _is_parts(content, ROLES[speaker]):
+    if _is_text_part(content) and "type" in content:
+        content = [content]
+    if has_parts or (isinstance(content, list) and _is_parts(content, ROLES[speaker])):
         return _sorted_parts(content, images)
     return defaultdict(list, text=[flat_text(content)])
 
@@ -226,7 +250,7 @@ def _content(fields: dict[str, Any], speaker: str, images: list | None) -> dict[
 class TurnReader:
     """Reads the turns of one row."""
 
-    images: list | None = None  # The pictures so far; `None` if the model takes none
+    images: list | None = None  # The images so far; `None` if the model takes none
     unused: list[str] = field(default_factory=list)  # Keys that held something and were not read
 
     def __call__(self, turn: dict) -> list[Message]:
@@ -239,15 +263,20 @@ class TurnReader:
             raise Refused(f"a turn has the role {speaker!r}. Use system, user, assistant or tool.")
         if fields.keys().isdisjoint(TEXT_KEYS + _CALL_KEYS + _REASONING_KEYS):
             raise Refused(f"a turn has no content, only {', '.join(turn)}. Put its text under `content`.")
-        parts, is_trained = _content(fields, speaker, self.images), _is_trained(fields)
+        parts = _content(fields, speaker, self.images)
+        is_trained = _is_trained(fields)
         message: Message = {"role": ROLES[speaker], "content": "".join(parts["text"])}
-        more = {"name": _take(fields, "name"), "tool_call_id": _take(fields, "toolcallid")}
+        optional = {"name": _take(fields, "name"), "tool_call_id": _take(fields, "toolcallid")}
         if message["role"] == "assistant":
-            more["reasoning_content"] = flat_text(_take(fields, *_REASONING_KEYS)) + "".join(parts["reasoning"])
-            more["tool_calls"] = _tool_calls(_take(fields, *_CALL_KEYS)) + parts["call"]
-            message |= {} if is_trained else {"train": False}
+            optional["reasoning_content"] = flat_text(_take(fields, *_REASONING_KEYS)) + "".join(parts["reasoning"])
+            optional["tool_calls"] = _tool_calls(_take(fields, *_CALL_KEYS)) + parts["call"]
+            if not is_trained:
+                message["train"] = False
         elif parts["call"] or parts["reasoning"]:
             raise Refused(f"a {speaker} turn holds reasoning or a tool call. Give those to the assistant.")
-        self.unused += [f"{key} (in a turn)" for key in (*filter(fields.get, fields), *parts["unused"])]
-        message |= {key: value for key, value in more.items() if value}
-        return parts["result"] + [message] * bool(message["content"] or not parts["result"])
+        unread = [key for key, value in fields.items() if value] + parts["unused"]
+        self.unused += [f"{key} (in a turn)" for key in unread]
+        message |= {key: value for key, value in optional.items() if value}
+        if parts["result"] and not message["content"]:  # The turn only carried results
+            return parts["result"]
+        return [*parts["result"], message]

@@ -19,13 +19,14 @@ _PAIRS = """
     ja/nein ja/nee oui/non sí/no sim/não wahr/falsch vrai/faux verdadero/falso vero/falso verdadeiro/falso
     waar/onwaar sant/falskt sand/falsk sann/usann tosi/epätosi prawda/fałsz pravda/nepravda igaz/hamis истина/ложь
 """
-_WORDS = {word: index == 0 for pair in _PAIRS.split() for index, word in enumerate(pair.split("/"))}
+_WORDS = {word: index == 0 for pair in _PAIRS.split() for index, word in enumerate(pair.split("/"))}  # Good or not
 _SIGNS = re.compile(r"(?P<good>\+?1([.,]0+)?|positive)|(0|-1)([.,]0+)?|negative")
 
 
 def verdict_of(cell: Any, is_expected: bool = True) -> bool | None:
     """What a label says of its reply, if anything. A 1 or a 0 could be any class, so it counts only if expected."""
     text = as_text(cell).strip().lower().rstrip(".!")
-    if is_expected and (sign := _SIGNS.fullmatch(text)):
+    sign = _SIGNS.fullmatch(text) if is_expected else None
+    if sign:
         return bool(sign["good"])
     return _WORDS.get(column_key(text))
