@@ -32,30 +32,33 @@ _NOT_PLAIN = {
 
 def plain_rank(tuned: Tuned, tool: str) -> int:
     """The largest rank of an adapter that is plain LoRA. Any other is refused."""
-    if not (adapter := tuned.base.spec.adapter):
+    adapter = tuned.base.spec.adapter
+    if not adapter:
         raise Refused("This run trained whole weights, so it has no adapter. Leave out --adapter.")
-    for what in (what for key, what in _NOT_PLAIN.items() if adapter.get(key)):
-        raise Refused(f"This adapter has {what}, which {tool} cannot load. Leave out --adapter, and it is merged.")
+    extras = [description for key, description in _NOT_PLAIN.items() if adapter.get(key)]
+    if extras:
+        raise Refused(f"This adapter has {extras[0]}, which {tool} cannot load. Leave out --adapter, and it is merged.")
     return max([adapter["r"], *adapter.get("rank_pattern", {}).values()])
 
 # %% ../../nbs/exporting/03_adapter.ipynb #08be7169
 def write_plain_adapter(tuned: Tuned, folder: Path, rank: int) -> None:
     """Write the adapter with this rank in every layer, and a scaling of 1."""
-    adapter, values = tuned.base.spec.adapter or {}, tuned.values()
+    adapter = tuned.base.spec.adapter or {}
+    values = tuned.values()
     layers = targeted(tuned.base.skeleton, adapter)
 
     def factors() -> Iterator[Tensor]:
         for name, shape in layers.items():
-            own = adapt(QuantizedLinear({}, shape), adapter, name)
-            down, up = (values(file_name(f"{name}.{part}"), like).float() for part, like in own.named_parameters())
-            yield torch.nn.functional.pad(down, (0, 0, 0, rank - len(down)))
-            yield torch.nn.functional.pad(up * own.scaling, (0, rank - len(down)))
+            layer = adapt(QuantizedLinear({}, shape), adapter, name)  # It has no weights, only shapes and a scaling
+            down, up = (values(file_name(f"{name}.{part}"), like).float() for part, like in layer.named_parameters())
+            padding = rank - len(down)
+            yield torch.nn.functional.pad(down, (0, 0, 0, padding))
+            yield torch.nn.functional.pad(up * layer.scaling, (0, padding))
 
-    specs: Specs = {
-        file_name(f"{name}.lora_{part}.weight"): (torch.float32, size)
-        for name, (n_out, n_in) in layers.items()
-        for part, size in (("A", (rank, n_in)), ("B", (n_out, rank)))
-    }
+    specs: Specs = {}
+    for name, (n_out, n_in) in layers.items():
+        specs[file_name(f"{name}.lora_A.weight")] = torch.float32, (rank, n_in)
+        specs[file_name(f"{name}.lora_B.weight")] = torch.float32, (n_out, rank)
     folder.mkdir(exist_ok=True)
     with (folder / WEIGHTS_FILE).open("wb") as file:
         write_tensors(file, specs, factors())

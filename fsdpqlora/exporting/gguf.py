@@ -18,7 +18,8 @@ from ..errors import Refused, RunFailed, user_path
 from ..spelling import block_quote
 
 # %% ../../nbs/exporting/05_gguf.ipynb #e9cea805
-MODEL_CONVERTER, ADAPTER_CONVERTER = "convert_hf_to_gguf.py", "convert_lora_to_gguf.py"
+MODEL_CONVERTER = "convert_hf_to_gguf.py"
+ADAPTER_CONVERTER = "convert_lora_to_gguf.py"
 HOW_TO_GET = (
     "Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp` and `pip install sentencepiece`, "
     "and pass --llama_cpp llama.cpp."
@@ -27,30 +28,40 @@ HOW_TO_GET = (
 
 def find_converters(llama_cpp: str | Path | None) -> Path | None:
     """The folder of the converters: the one that is named, or `$LLAMA_CPP`, or one on the `PATH`."""
-    if not (named := llama_cpp or os.environ.get("LLAMA_CPP")):
-        return Path(found).parent if (found := shutil.which(MODEL_CONVERTER)) else None
+    named = llama_cpp or os.environ.get("LLAMA_CPP")
+    if not named:
+        on_path = shutil.which(MODEL_CONVERTER)
+        return Path(on_path).parent if on_path else None
     if not (user_path(named) / MODEL_CONVERTER).is_file():
         raise Refused(f"{named} has no {MODEL_CONVERTER}. {HOW_TO_GET}")
     return user_path(named)
 
 
 def convert(script: Path, *arguments: object) -> None:
-    """Run a converter. If it fails, its last words are the diagnosis."""
+    """Run a converter. If it fails, the error quotes the last lines that it printed."""
     command = [sys.executable, str(script), *map(str, arguments)]
-    ended = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-    if ended.returncode:
-        said = "\n".join(ended.stderr.strip().splitlines()[-3:])[-600:]
-        lacking = "Run: pip install sentencepiece" if "'sentencepiece'" in said else "Install what it lacks."
-        hint = lacking if "ModuleNotFoundError" in said else "A newer llama.cpp may know this model."
-        raise RunFailed(
-            f"llama.cpp's {script.name} ended with status {ended.returncode}:\n{block_quote(said)}\n{hint}", "converter"
-        )
+    process = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if process.returncode == 0:
+        return
+    last_lines = "\n".join(process.stderr.strip().splitlines()[-3:])[-600:]
+    if "ModuleNotFoundError" not in last_lines:
+        hint = "A newer llama.cpp may know this model."
+    elif "'sentencepiece'" in last_lines:
+        hint = "Run: pip install sentencepiece"
+    else:
+        hint = "Install what it lacks."
+    message = f"llama.cpp's {script.name} ended with status {process.returncode}:\n{block_quote(last_lines)}\n{hint}"
+    raise RunFailed(message, "converter")
 
 # %% ../../nbs/exporting/05_gguf.ipynb #76ebc247
 def llama_server_command(chat: ChatFormat, model: Path, adapter: Path | None) -> str:
     """The command that serves a GGUF file."""
-    words = ["llama-server", "-m", str(model), "--jinja"] + ["--lora", str(adapter)] * bool(adapter)
-    stops = dict.fromkeys(ending.stop for ending in (chat.reply_ending, chat.call_ending))
-    for key, stop in zip(("eot", "eom"), (one for one in stops if one != chat.tokenizer.eos_token), strict=False):
+    words = ["llama-server", "-m", str(model), "--jinja"]
+    if adapter:
+        words += ["--lora", str(adapter)]
+    stops = dict.fromkeys([chat.reply_ending.stop, chat.call_ending.stop])
+    extra_stops = [stop for stop in stops if stop != chat.tokenizer.eos_token]
+    # llama.cpp has two more keys for stop tokens: end of turn, and end of message
+    for key, stop in zip(("eot", "eom"), extra_stops, strict=False):
         words += ["--override-kv", f"tokenizer.ggml.{key}_token_id=int:{chat.tokenizer.convert_tokens_to_ids(stop)}"]
     return shlex.join(words)

@@ -40,18 +40,23 @@ from ..weights.writer import Specs, in_groups, write_tensors
 
 # %% ../../nbs/exporting/00_merge.ipynb #30cd7934
 class Merger:
-    """Makes each tensor of the tuned model, in pieces."""
+    """Makes each tensor of the trained model, in pieces."""
 
     def __init__(self, base: Base, values: Values, into: str = "dequantized") -> None:
-        self.base, self.values, self.adapter = base, values, base.spec.adapter or {}
-        self.model, self.on_disk = base.skeleton, dict[str, list[str]]()
+        self.base = base
+        self.values = values
+        self.adapter = base.spec.adapter or {}
+        self.model = base.skeleton
+        self.on_disk: dict[str, list[str]] = {}  # The checkpoint's tensors for each weight, if we read the original
         if into == "dequantized":
             self.tensors = stored_tensors(self.model, base.spec, base.store(), values)
         else:
             self.original = ModelWeights(base.checkpoint, base.original)
-            self.on_disk = {name: self.original.saved.files_tensors(own) for name, own in self.original.names.items()}
+            for name, sources in self.original.names.items():
+                self.on_disk[name] = self.original.saved.files_tensors(sources)
             self.tensors = ModelTensors(self.model, base.spec, self._read_original, is_tied(base.original), values)
-        self.on_experts, self.published = targeted_experts(self.model, self.adapter), published_sources(self.model)
+        self.on_experts = targeted_experts(self.model, self.adapter)
+        self.published = published_sources(self.model)
         self.adapted = targeted(self.model, self.adapter) if self.adapter else {}
         self.token_rows = token_rows_by_table(table_names(self.model), self.adapter)
 
@@ -59,51 +64,65 @@ class Merger:
         return as_parts(self.original.read(name), self.original.slots[name])
 
     def _linear(self, name: str) -> Iterator[Tensor]:
-        layer, owner = self.tensors.linear(name), name.removesuffix(".weight")
+        """A Linear's weight with its adapter added, in runs of float32 rows."""
+        layer = self.tensors.linear(name)
+        owner = name.removesuffix(".weight")
         if owner not in self.adapted:
             yield from (rows for _, rows in layer.pieces(torch.empty(0)))
             return
+            return
         adapted = adapt(layer, self.adapter, owner)
         trained = {
-            part: self.values(file_name(f"{owner}.{part}"), p).float()
-            for part, p in adapted.named_parameters()
-            if p.is_meta
+            part: self.values(file_name(f"{owner}.{part}"), parameter).float()
+            for part, parameter in adapted.named_parameters()
+            if parameter.is_meta  # Only the adapter's parameters have no values yet
         }
         for span, rows in layer.pieces(torch.empty(0)):
             rows = rows.addmm(trained["lora_B.weight"][span], trained["lora_A.weight"], alpha=adapted.scaling)
-            if "lora_magnitude_vector" in trained:
+            if "lora_magnitude_vector" in trained:  # DoRA rescales each row to its trained length
                 rows *= (trained["lora_magnitude_vector"][span] / rows.norm(dim=1))[:, None]
             yield rows
 
     def _stored_dtype(self, name: str) -> torch.dtype | None:
+        """The dtype that a tensor is stored in, if that is known without a download."""
         if not self.on_disk:
             return self.tensors.read(name)["values"].dtype
-        sources = self.original.saved.groups[self.original.names[self.tensors.stored_name(name)][0]]
+        first_source = self.original.names[self.tensors.stored_name(name)][0]
+        sources = self.original.saved.groups[first_source]
         return self.base.checkpoint.dtype_of(sources["weight"]) if list(sources) == ["weight"] else None
 
     def own_dtype(self, name: str) -> torch.dtype | None:
-        """The dtype of an untrained tensor that the model keeps apart from the rest, as a router's bias in float32."""
+        """The dtype of an untrained tensor that must keep it, such as a router's float32 bias; None for any other."""
         is_table = name.removesuffix(".weight") in table_names(self.model)
         if is_table or self.tensors.slots[name].quantized or self.tensors.is_trained(name):
             return None
-        dtype, strict = self._stored_dtype(name), float32_modules(self.model)
+        dtype = self._stored_dtype(name)
+        needs_float32 = any(module in name for module in float32_modules(self.model))
         if dtype is None:
-            return torch.float32 if any(part in name for part in strict) else None
-        is_apart = dtype.itemsize > getattr(torch, self.base.dtype).itemsize or any(part in name for part in strict)
-        return dtype if is_apart or not dtype.is_floating_point else None
+            return torch.float32 if needs_float32 else None
+        is_wider = dtype.itemsize > getattr(torch, self.base.dtype).itemsize
+        return dtype if needs_float32 or is_wider or not dtype.is_floating_point else None
 
     def pieces(self, name: str) -> Iterator[Tensor]:
         """The tensor `name`, in runs of rows."""
-        slot, owner = self.tensors.slots[name], name.removesuffix(".weight")
-        if slot.quantized:
-            if len(slot.shape) == 3:
-                yield from _merged_experts(self, name)
-            else:
-                yield from [torch.cat(list(self._linear(name))).T] if slot.transposed else self._linear(name)
-            return
-        table, tokens, start = self.tensors.read(name)["values"], self.token_rows.get(owner, []), 0
+        slot = self.tensors.slots[name]
+        if not slot.quantized:
+            yield from self._unquantized(name)
+        elif len(slot.shape) == 3:
+            yield from _merged_experts(self, name)
+        elif slot.transposed:
+            yield torch.cat(list(self._linear(name))).T
+        else:
+            yield from self._linear(name)
+
+    def _unquantized(self, name: str) -> Iterator[Tensor]:
+        """A tensor's stored values. In an embedding or a head, the rows of any trained tokens are replaced."""
+        owner = name.removesuffix(".weight")
+        table = self.tensors.read(name)["values"]
+        tokens = self.token_rows.get(owner, [])
         if tokens:
             trained = self.values(file_name(f"{owner}.token_adapter.trainable_tokens_delta"), table[tokens])
+        start = 0
         for piece in row_pieces(table):
             rows = piece.to(torch.float32, copy=True) if tokens else piece
             for index, token in enumerate(tokens):
@@ -114,17 +133,25 @@ class Merger:
 
 # %% ../../nbs/exporting/00_merge.ipynb #6cfba4da
 def _merged_experts(merger: Merger, name: str) -> Iterator[Tensor]:
-    (owner, _, own), slot, layer = name.rpartition("."), merger.tensors.slots[name], merger.tensors.linear(name)
-    adapters, n_rows = merger.on_experts[owner], layer.out_features // slot.shape[0]
-    if adapter := adapters.get(own):
-        prefix = f"{owner}.{adapter_places(list(adapters))[own]}"
+    owner, _, projection = name.rpartition(".")
+    slot = merger.tensors.slots[name]
+    layer = merger.tensors.linear(name)
+    adapters = merger.on_experts[owner]
+    adapter = adapters.get(projection)
+    if adapter:
+        prefix = f"{owner}.{adapter_places(list(adapters))[projection]}"
         state = {part: merger.values(file_name(f"{prefix}.{part}"), like) for part, like in adapter.named_parameters()}
-        (adapter := deepcopy(adapter)).requires_grad_(False).load_state_dict(state, assign=True)
+        adapter = deepcopy(adapter).requires_grad_(False)
+        adapter.load_state_dict(state, assign=True)
         down, up = adapter.factors(torch.float32)
-    for expert in range(slot.shape[0]):
-        rows, weight = (expert * n_rows, (expert + 1) * n_rows), (layer.codes, getattr(layer, "scales", None))
-        matrix = weight_rows(*weight, layer.format, rows, layer.in_features, torch.empty(0))
-        matrix = matrix.addmm(up[expert].T, down[expert].T, alpha=adapter.scaling) if adapter else matrix
+    n_experts = slot.shape[0]
+    n_rows = layer.out_features // n_experts
+    scales = getattr(layer, "scales", None)
+    for expert in range(n_experts):
+        rows = expert * n_rows, (expert + 1) * n_rows
+        matrix = weight_rows(layer.codes, scales, layer.format, rows, layer.in_features, torch.empty(0))
+        if adapter:
+            matrix = matrix.addmm(up[expert].T, down[expert].T, alpha=adapter.scaling)
         yield matrix.T if slot.transposed else matrix
 
 # %% ../../nbs/exporting/00_merge.ipynb #37b43c7d
@@ -134,38 +161,51 @@ SHARD_BYTES = 4 * 2**30
 def _converted_together(merger: Merger, name: str) -> list[str]:
     """The tensors that must be converted with this one to be saved; none if it is saved as it is."""
     source = merger.published[name]
-    if not source.converter or source.is_only(Transpose) and source.converter.operations[0].check_dims:
+    if not source.converter or (source.is_only(Transpose) and source.converter.operations[0].check_dims):
         return []
-    return [other for other, own in merger.published.items() if own.names == source.names]
+    return [other for other, other_source in merger.published.items() if other_source.names == source.names]
 
 
 def saving_order(merger: Merger) -> list[str]:
-    """The model's tensors in the order that they are asked for."""
-    return list(dict.fromkeys(one for name in merger.published for one in _converted_together(merger, name) or [name]))
+    """The model's tensors in the order that saving asks for them. Those that are converted together are adjacent."""
+    order: list[str] = []
+    for name in merger.published:
+        order += _converted_together(merger, name) or [name]
+    return list(dict.fromkeys(order))
 
 
 def _as_saved(merger: Merger, name: str, dtype: torch.dtype) -> tuple[Specs, Iterator[Tensor]]:
-    slots, dtype, group = merger.tensors.slots, merger.own_dtype(name) or dtype, _converted_together(merger, name)
+    """The specs of the published tensors that `name` becomes, and their values, which are made as they are read."""
+    slots = merger.tensors.slots
+    dtype = merger.own_dtype(name) or dtype
+    group = _converted_together(merger, name)
     if not group:
         names = merger.published[name].names
         specs = dict.fromkeys(names, (dtype, source_shape(slots[name], names)))
         return specs, (piece.to(dtype) for piece in merger.pieces(name))
-    if name != group[0]:
+    if name != group[0]:  # The first tensor of a group writes all of it
         return {}, iter(())
 
     def converted() -> Iterator[Tensor]:
-        flat = {one: torch.cat([piece.to(dtype).flatten() for piece in merger.pieces(one)]) for one in group}
-        yield from as_published(merger.model, {one: flat[one].view(slots[one].shape) for one in group}).values()
+        tensors = {}
+        for member in group:
+            flat = torch.cat([piece.to(dtype).flatten() for piece in merger.pieces(member)])
+            tensors[member] = flat.view(slots[member].shape)
+        yield from as_published(merger.model, tensors).values()
 
-    shapes = as_published(merger.model, {one: torch.empty(slots[one].shape, device="meta") for one in group})
+    shapes = as_published(merger.model, {member: torch.empty(slots[member].shape, device="meta") for member in group})
     return {part: (dtype, tuple(like.shape)) for part, like in shapes.items()}, converted()
 
 # %% ../../nbs/exporting/00_merge.ipynb #bc3e6bb1
 def _write_shard(merger: Merger, names: list[str], arriving: Iterator[str], path: Path, dtype: torch.dtype) -> Specs:
-    forms = {name: _as_saved(merger, name, dtype) for name in names}
-    specs = {part: spec for own, _ in forms.values() for part, spec in own.items()}
+    """Write the tensors `names`. Taking each from `arriving` is what downloads its original, just in time."""
+    specs: Specs = {}
+    pieces = {}
+    for name in names:
+        tensor_specs, pieces[name] = _as_saved(merger, name, dtype)
+        specs |= tensor_specs
     with path.open("wb") as file:
-        write_tensors(file, specs, (piece for name in islice(arriving, len(names)) for piece in forms[name][1]))
+        write_tensors(file, specs, (piece for name in islice(arriving, len(names)) for piece in pieces[name]))
     return specs
 
 
@@ -177,30 +217,46 @@ def _copy_shard(checkpoint: Checkpoint, names: list[str], path: Path) -> Specs:
     return specs
 
 # %% ../../nbs/exporting/00_merge.ipynb #f4eacf6e
+def _shard_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+
+
+def _write_index(folder: Path, shards: dict[str, Specs]) -> None:
+    total = 0
+    weight_map = {}
+    for filename, specs in shards.items():
+        for name, (dtype, shape) in specs.items():
+            total += math.prod(shape) * dtype.itemsize
+            weight_map[name] = filename
+    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
 def _write_weights(merger: Merger, folder: Path, dtype: torch.dtype, spare: list[str]) -> None:
-    slots, checkpoint = merger.tensors.slots, merger.base.checkpoint
-    arriving = iter(order := saving_order(merger))
+    """Write the model's shards, and then shards with copies of the checkpoint's `spare` tensors."""
+    slots = merger.tensors.slots
+    checkpoint = merger.base.checkpoint
+    order = saving_order(merger)
+    arriving = iter(order)
     if merger.on_disk:
         needs = {name: merger.on_disk[merger.tensors.stored_name(name)] for name in order}
+        # This is the order in which `in_stages` yields them: by the last shard that each needs
         order = sorted(order, key=lambda name: max(checkpoint.locations()[tensor] for tensor in needs[name]))
         arriving = chain.from_iterable(in_stages(checkpoint, needs))
     shards = in_groups({name: math.prod(slots[name].shape) * dtype.itemsize for name in order}, SHARD_BYTES)
     count = len(shards) + len({checkpoint.locations()[name] for name in spare})
-    paths = (folder / f"model{f'-{n:05}-of-{count:05}' * (count > 1)}.safetensors" for n in range(1, count + 1))
+
     written: dict[str, Specs] = {}
-    for names, path in zip(shards, paths, strict=False):
+    for names in shards:
         heartbeat(done=len(written) / count)
-        written[path.name] = _write_shard(merger, names, arriving, path, dtype)
-    next(arriving, None)  # Which releases the last download
-    for names in in_stages(checkpoint, {name: [name] for name in spare}) if spare else ():
-        path = next(paths)
-        written[path.name] = _copy_shard(checkpoint, names, path)
+        filename = _shard_name(len(written) + 1, count)
+        written[filename] = _write_shard(merger, names, arriving, folder / filename, dtype)
+    next(arriving, None)  # Running `in_stages` to its end makes it delete the last download
+    if spare:
+        for names in in_stages(checkpoint, {name: [name] for name in spare}):
+            filename = _shard_name(len(written) + 1, count)
+            written[filename] = _copy_shard(checkpoint, names, folder / filename)
     if count > 1:
-        total = sum(math.prod(shape) * kind.itemsize for specs in written.values() for kind, shape in specs.values())
-        weight_map = {name: filename for filename, specs in written.items() for name in specs}
-        write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
-        )
+        _write_index(folder, written)
 
 # %% ../../nbs/exporting/00_merge.ipynb #bb0a9bf6
 def _prediction_fields(config: dict[str, Any]) -> list[str]:
@@ -213,41 +269,54 @@ def _prediction_fields(config: dict[str, Any]) -> list[str]:
 
 
 def _spare_tensors(merger: Merger, config: dict[str, Any]) -> list[str]:
-    """The tensors of those layers, or of a tower from timm. If they cannot be had, `config` stops naming the layers."""
-    base, text, has_timm = merger.base, config.get("text_config", config), config["model_type"] == "gemma3n"
-    if not ((fields := _prediction_fields(text)) or has_timm):
+    """The checkpoint's tensors to copy as they are: those of such layers, or of a vision tower from timm.
+
+    If the layers cannot be copied, `config` is changed to say that there are none.
+    """
+    base = merger.base
+    text_config = config.get("text_config", config)
+    fields = _prediction_fields(text_config)
+    has_timm = config["model_type"] == "gemma3n"
+    if not fields and not has_timm:
         return []
-    usable = base.checkpoint.weight_files() and (
-        has_timm or not (base.spec.order or quantization_of(base.checkpoint.folder))
-    )
-    if not (spare := spare_tensors(base.checkpoint, base.original) if usable else []):
-        text |= dict.fromkeys(fields, 0)
-    if has_timm and not usable:
+    can_copy = bool(base.checkpoint.weight_files())  # A store has none
+    if has_timm and not can_copy:
         raise Refused("Gemma 3n's vision tower is not in the store. Pass --model_name for the original.")
+    if can_copy and not has_timm:
+        # Prediction layers are not copied into a model that we deepened, or out of a quantized checkpoint
+        can_copy = not base.spec.order and not quantization_of(base.checkpoint.folder)
+    spare = spare_tensors(base.checkpoint, base.original) if can_copy else []
+    if not spare:
+        text_config |= dict.fromkeys(fields, 0)
     return spare
 
 # %% ../../nbs/exporting/00_merge.ipynb #b98a403c
 def _model_config(merger: Merger, dtype: str) -> dict[str, Any]:
-    config, order = read_json(merger.base.checkpoint.folder / "config.json"), merger.base.spec.order
-    text = config.get("text_config", config)
-    text |= {"vocab_size": merger.base.spec.vocabulary} if merger.base.spec.vocabulary else {}
-    if order:
-        depth = merger.model.config.get_text_config().attribute_map.get("num_hidden_layers", "num_hidden_layers")
-        text |= deepened(text, max(order) + 1, order) | {depth: len(order)}
-        if kinds := getattr(merger.model.config.get_text_config(), "layer_types", None):
-            text["layer_types"] = kinds  # The file may have left them to be worked out from a block's number
-    for fields in (config, text):
-        # The base's own code is not copied, since transformers has the class, and its path is nobody else's business
+    config = read_json(merger.base.checkpoint.folder / "config.json")
+    text_config = config.get("text_config", config)
+    spec = merger.base.spec
+    if spec.vocabulary:
+        text_config["vocab_size"] = spec.vocabulary
+    if spec.order:
+        loaded = merger.model.config.get_text_config()
+        depth_field = loaded.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+        text_config |= deepened(text_config, max(spec.order) + 1, spec.order)
+        text_config[depth_field] = len(spec.order)
+        if getattr(loaded, "layer_types", None):  # The file may have left them to be worked out from a block's number
+            text_config["layer_types"] = loaded.layer_types
+    for fields in (config, text_config):
+        # We do not copy the base model's own code, since transformers has the class. Its path may be private.
         for name in ("quantization_config", "auto_map", "_name_or_path"):
             fields.pop(name, None)
-        fields |= dict.fromkeys({"dtype"} | fields.keys() & {"torch_dtype"}, dtype) | {
-            "tie_word_embeddings": is_tied(merger.model)
-        }
+        fields["dtype"] = dtype
+        if "torch_dtype" in fields:
+            fields["torch_dtype"] = dtype
+        fields["tie_word_embeddings"] = is_tied(merger.model)
     return config
 
 # %% ../../nbs/exporting/00_merge.ipynb #15e2edb1
 def write_model(merger: Merger, tokenizer: Any, folder: Path, dtype: str) -> None:
-    """Fill a new folder with the tuned model."""
+    """Fill a new folder with the trained model."""
     source = merger.base.checkpoint.folder
     folder.mkdir(parents=True, exist_ok=True)
     if tokenizer is not None:
@@ -259,7 +328,7 @@ def write_model(merger: Merger, tokenizer: Any, folder: Path, dtype: str) -> Non
 
 
 def write_merged(tuned: Tuned, target: Path, into: str = "dequantized", dtype: str = "bfloat16") -> None:
-    """Write the tuned model to the new folder `target`."""
+    """Write the trained model to the new folder `target`."""
     merger = Merger(tuned.base, tuned.values(), into)
     heartbeat(phase="merge")
     with written_aside(target) as folder:

@@ -32,34 +32,54 @@ _SHOWN = ["train_type", "context_length", "optimizer", "lr", "lr_scheduler", "wd
 _SHOWN_OF_ADAPTER = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"]
 
 
+def _run_facts(record: dict[str, Any], is_adapter: bool, last_step: int) -> dict[str, Any]:
+    """What a run trained, on what data, and with which options."""
+    config = record["config"]
+    entries = config["dataset"] if isinstance(config["dataset"], list) else [config["dataset"]]
+    sources = [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
+    shown = list(_SHOWN)
+    if is_adapter:
+        shown += _SHOWN_OF_ADAPTER
+    if config.get("objective") not in (None, "auto", "sft"):
+        shown += ["objective", "beta"]
+    if "hqq" in config["train_type"]:
+        shown.append("n_bits")
+    return {
+        "Base model": public_name(config["model_name"]),
+        "Data": ", ".join(map(public_name, sources)),
+        "Rows": record["data"]["rows"],
+        "Rows per step": record["rows_per_step"],
+        "Steps": last_step,
+        "Precision": record["plan"]["settings"]["precision"],
+        **{name: config[name] for name in shown},
+    }
+
+
 def model_card(folder: RunFolder, step: int) -> str:
     """The `README.md` for the weights that a run had after `step`."""
     record = folder.read()
-    steps = [line for line in Tail(folder.metrics).new_records() if line["step"] <= step]
-    config, on_hub = record["config"], record["model"]["revision"]
+    config = record["config"]
     is_adapter = Config(**config).has_adapter
-    listed = config["dataset"] if isinstance(config["dataset"], list) else [config["dataset"]]
-    sources = [one["path"] if isinstance(one, dict) else one for one in listed]
-    facts = {"Base model": public_name(config["model_name"]), "Data": ", ".join(map(public_name, sources))}
-    facts |= {"Rows": record["data"]["rows"], "Rows per step": record["rows_per_step"], "Steps": steps[-1]["step"]}
-    facts |= {"Precision": record["plan"]["settings"]["precision"]} | {
-        name: config[name] for name in _SHOWN + _SHOWN_OF_ADAPTER * is_adapter
-    }
-    facts |= {
-        name: config[name] for name in ("objective", "beta") if config.get("objective") not in (None, "auto", "sft")
-    }
-    facts |= {"n_bits": config["n_bits"]} if "hqq" in config["train_type"] else {}
+    steps = [line for line in Tail(folder.metrics).new_records() if line["step"] <= step]
+    facts = _run_facts(record, is_adapter, steps[-1]["step"])
     facts["Training loss, first and last step"] = f"{steps[0]['loss']:.3f}, {steps[-1]['loss']:.3f}"
-    if validated := [line[key] for line in steps for key in ("eval_loss_before", "eval_loss") if key in line]:
-        facts["Validation loss, before and after"] = f"{validated[0]:.3f}, {validated[-1]:.3f}"
+    eval_losses = [line[key] for line in steps for key in ("eval_loss_before", "eval_loss") if key in line]
+    if eval_losses:
+        facts["Validation loss, before and after"] = f"{eval_losses[0]:.3f}, {eval_losses[-1]:.3f}"
     if record.get("result_is_best") and step == best_step(Tail(folder.metrics).new_records()):
         facts["Result"] = f"step {step}, which had the lowest validation loss"
-    base = f"base_model: {json.dumps(config['model_name'])}\n" if on_hub else ""
     rows = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in facts.items())
-    library, title, use = "transformers", "Fine-tuned model", "Load this folder with transformers."
+
+    is_on_hub = bool(record["model"]["revision"])
+    base = f"base_model: {json.dumps(config['model_name'])}\n" if is_on_hub else ""
     if is_adapter:
-        library, title = "peft", "LoRA adapter"
+        library = "peft"
+        title = "LoRA adapter"
         use = "Load the base model, quantized as in training, and then this folder with `peft.PeftModel`."
+    else:
+        library = "transformers"
+        title = "Fine-tuned model"
+        use = "Load this folder with transformers."
     return (
         f"---\nlibrary_name: {library}\n{base}pipeline_tag: text-generation\n"
         f"tags: [{config['train_type']}, fsdpqlora]\n---\n\n"
@@ -69,10 +89,12 @@ def model_card(folder: RunFolder, step: int) -> str:
 
 
 def _as_text(value: Any) -> str:
+    """`value`, escaped so that neither HTML nor Markdown reads anything into it."""
     return re.sub(r"[|\[\]*`$\n]", lambda match: f"&#{ord(match[0])};", html.escape(str(value)))
 
 # %% ../../nbs/exporting/02_sharing.ipynb #31301abe
 def _upload(file: Path) -> CommitOperationAdd:
+    """The upload of one file. A config goes up without its local paths."""
     if file.name not in (CONFIG_FILE, "config.json"):
         return CommitOperationAdd(file.name, file)
     fields = json.loads(file.read_text())
@@ -84,10 +106,14 @@ def push_to_hub(folder: RunFolder, name: str, private: bool = True, replacing: S
     """Upload a run's result, with any files `replacing` its own, and return the address."""
     if not has_result(folder):
         raise Refused(f"{folder.path} has no result yet. Let the run finish, or stop it.")
-    ours = {"README.md", *written_list(folder)}  # Edited or not. A `config.json` beside an adapter is somebody else's
-    files = {file.name: file for file in result_files(folder) if file.name in ours or ours == {"README.md"}}
+    # We upload the files that the run wrote, edited since or not. Any other, such as a `config.json` beside an
+    # adapter, is somebody else's. A run with no list of its files has all of its results uploaded.
+    written = {"README.md", *written_list(folder)}
+    has_list = written != {"README.md"}
+    files = {file.name: file for file in result_files(folder) if file.name in written or not has_list}
     files |= {file.name: file for file in replacing}
-    operations, private = list(map(_upload, files.values())), parse_value("private", private, bool)
+    operations = [_upload(file) for file in files.values()]
+    private = parse_value("private", private, bool)
     say(
         f"Uploading {', '.join(files)} to {name}, which is {'private' if private else 'public'}. "
         "The card names the data's file, and the tokenizer holds any system prompt of training."
@@ -112,7 +138,8 @@ def push_step(folder: RunFolder, step: int | str, name: str, private: bool = Tru
     if not folder.read_training()["adapter"]:
         raise Refused("A step of whole weights must be merged before it is uploaded. Use `fsdpqlora merge --step`.")
     with tempfile.TemporaryDirectory(dir=folder.logs) as aside:
-        write_adapter_weights(checkpoint := newest_adapter(folder.path, step)[1], Path(aside))
+        _, checkpoint = newest_adapter(folder.path, step)
+        write_adapter_weights(checkpoint, Path(aside))
         number = int(checkpoint.name.removeprefix("step-")) if checkpoint.is_dir() else result_step(folder)
         if folder.path / "README.md" in own_results(folder):  # A card that the user has edited goes up as it is
             Path(aside, "README.md").write_text(model_card(folder, number), encoding="utf-8")

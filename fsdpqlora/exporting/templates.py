@@ -17,7 +17,9 @@ def _turn(number: int) -> dict[str, str]:
 
 
 def _gaps(chat: ChatFormat, turns: list[dict[str, str]]) -> list[str]:
-    text, start = chat.prompt_text(turns), chat.tokenizer.bos_token
+    """The texts that the template writes before, between and after the turns' markers."""
+    text = chat.prompt_text(turns)
+    start = chat.tokenizer.bos_token
     if start and chat.tokenizer("a").input_ids[0] == chat.tokenizer.bos_token_id:
         text = text.removeprefix(start)  # Ollama adds it
     if re.findall(r"Zq\w", text) != [turn["content"] for turn in turns]:
@@ -51,7 +53,11 @@ def go_template(chat: ChatFormat) -> str:
 
 def modelfile(chat: ChatFormat, continues_text: bool, model: str, adapter: str | None = None) -> str:
     """The file that `ollama create` reads. `model` and `adapter` are paths beside it."""
-    lines = [f"FROM ./{model}"] + [f"ADAPTER ./{adapter}"] * bool(adapter)
-    lines.append(f'TEMPLATE """{"{{ .Prompt }}" if continues_text else go_template(chat)}"""')
+    lines = [f"FROM ./{model}"]
+    if adapter:
+        lines.append(f"ADAPTER ./{adapter}")
+    template = "{{ .Prompt }}" if continues_text else go_template(chat)
+    lines.append(f'TEMPLATE """{template}"""')
     lines += [f'PARAMETER stop """{stop}"""' for stop in chat.stops]
-    return "\n".join([*lines, "PARAMETER repeat_penalty 1", ""])  # Its default of 1.1 would spoil code and tables
+    lines.append("PARAMETER repeat_penalty 1")  # Ollama's default of 1.1 would spoil code and tables
+    return "\n".join(lines) + "\n"

@@ -28,16 +28,18 @@ def save_model(
 ) -> None:
     """Make the run folder a transformers folder. Every rank must call this."""
 
-    def gathered(name: str, like: Any = None) -> Tensor:
+    def all_gathered(name: str, like: Any = None) -> Tensor:
         return whole(parameters[name]).cpu()
 
-    merger = Merger(base, gathered)
+    merger = Merger(base, all_gathered)
     if this_rank() != 0:
         for name in filter(merger.tensors.is_trained, saving_order(merger)):
-            gathered(file_name(name))
+            all_gathered(file_name(name))
         return
+    # We delete an earlier result first, since the disk may not hold two and the checkpoint has all of it.
+    # Its config goes before its weights, so that a half-deleted result cannot be loaded.
     old = [path for path in own_results(folder) if is_weights(path) or path.name == "config.json"]
-    for path in sorted(old, key=is_weights):  # The checkpoint has it all, and the disk may not hold two
+    for path in sorted(old, key=is_weights):
         path.unlink()
     with publishing(folder, heartbeat) as aside:
         write_model(merger, tokenizer, aside, str(dtype).removeprefix("torch."))
