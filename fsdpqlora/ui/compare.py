@@ -27,52 +27,65 @@ from .scores import side_figures, table_text
 def differing_options(records: list[dict[str, Any]]) -> dict[str, list]:
     """Each option on which the runs do not agree, and their values of it."""
     names = [name for name in Config.__dataclass_fields__ if name not in (*PER_START, "output_dir", "overwrite")]
-    found = {name: [record["config"].get(name, getattr(Config, name)) for record in records] for name in names}
+    options = {name: [record["config"].get(name, getattr(Config, name)) for record in records] for name in names}
     losses = [record.get("loss") or {} for record in records]
-    found["loss"] = [loss.get("name") for loss in losses]
-    found["loss's code"] = [loss.get("code") for loss in losses] if len(set(found["loss"])) == 1 else []
-    found["examples in a step"] = [record["rows_per_step"] for record in records]
-    return {name: values for name, values in found.items() if any(value != values[0] for value in values)}
+    options["loss"] = [loss.get("name") for loss in losses]
+    if len(set(options["loss"])) == 1:  # The code is worth comparing only under one name
+        options["loss's code"] = [loss.get("code") for loss in losses]
+    options["examples in a step"] = [record["rows_per_step"] for record in records]
+    return {name: values for name, values in options.items() if any(value != values[0] for value in values)}
 
 # %% ../../nbs/ui/05_compare.ipynb #c3fd86e2
 def _data_name(dataset: Any, others: list[Any]) -> str:
     if not isinstance(dataset, str):
         return "a mix of " + json.dumps(dataset, ensure_ascii=False)
-    namesakes = {one for one in others if isinstance(one, str) and Path(one).name == Path(dataset).name}
+    namesakes = {other for other in others if isinstance(other, str) and Path(other).name == Path(dataset).name}
     if len(namesakes) == 1:
         return Path(dataset).name
-    return dataset.removeprefix(os.path.commonprefix(list(namesakes)).rpartition("/")[0] + "/")
+    shared_folder = os.path.commonprefix(list(namesakes)).rpartition("/")[0]
+    return dataset.removeprefix(f"{shared_folder}/")
 
 
 def run_scores(folder: RunFolder, datasets: list[Any]) -> dict[str, str]:
-    """A run's figures as text, by name. `datasets` are those of all runs that are compared."""
+    """A run's metrics as text, by name. `datasets` are those of all runs that are compared."""
     lines = list(Tail(folder.metrics).new_records())
-    found = {"state": folder.read()["state"], "steps": str(lines[-1]["step"] if lines else 0)}
-    found |= {"training time": duration(sum(line["seconds"] for line in lines))}
-    if validated := [line for line in lines if "eval_loss" in line]:
-        best, last = min(validated, key=lambda line: line["eval_loss"]), validated[-1]
-        found["best validation loss"] = f"{best['eval_loss']:.4g} at step {best['step']}"
-        names = [name for name in last if name.startswith("eval_") and name != "eval_loss_before"]
-        found |= {f"last validation {name[5:].replace('_', ' ')}": f"{last[name]:.4g}" for name in names}
+    cells = {
+        "state": folder.read()["state"],
+        "steps": str(lines[-1]["step"] if lines else 0),
+        "training time": duration(sum(line["seconds"] for line in lines)),
+    }
+    validated = [line for line in lines if "eval_loss" in line]
+    if validated:
+        best = min(validated, key=lambda line: line["eval_loss"])
+        cells["best validation loss"] = f"{best['eval_loss']:.4g} at step {best['step']}"
+        for name, value in validated[-1].items():
+            if name.startswith("eval_") and name != "eval_loss_before":
+                words = name.removeprefix("eval_").replace("_", " ")
+                cells[f"last validation {words}"] = f"{value:.4g}"
     elif lines:
-        found["last training loss"] = f"{lines[-1]['loss']:.4g}"
+        cells["last training loss"] = f"{lines[-1]['loss']:.4g}"
     for scores in Tail(folder.scores).new_records():
         data = _data_name(scores.get("dataset"), datasets)
-        figures = side_figures(scores, "tuned")
-        for name in (name for name in figures if name not in ("perplexity", "token accuracy")):
-            found[f"{name} on {data}"] = f"{figures[name]} at step {scores['step']}"
-    return found
+        for name, text in side_figures(scores, "tuned").items():
+            if name not in ("perplexity", "token accuracy"):
+                cells[f"{name} on {data}"] = f"{text} at step {scores['step']}"
+    return cells
 
 # %% ../../nbs/ui/05_compare.ipynb #3b49bfbd
+def _steps_and_losses(lines: list[dict[str, Any]]) -> tuple[list[int], list[float]]:
+    return [line["step"] for line in lines], [line["loss"] for line in lines]
+
+
 def draw_curves(folders: dict[str, RunFolder]) -> bytes:
     """A PNG of the runs' losses."""
     figure = new_figure(8, 3.5, layout="constrained")
-    axes, handles = figure.subplots(), []
+    axes = figure.subplots()
+    handles = []
     for number, folder in enumerate(folders.values()):
         history = History(folder).refresh()
-        steps, losses = ([line[key] for line in history.steps.records()] for key in ("step", "loss"))
+        steps, losses = _steps_and_losses(history.steps.records())
         axes.plot(steps, losses, color=f"C{number}", linewidth=0.8, alpha=0.8)
-        steps, losses = ([line[key] for line in history.validations.records()] for key in ("step", "loss"))
+        steps, losses = _steps_and_losses(history.validations.records())
         handles += axes.plot(steps, losses, "o-", color=f"C{number}", markersize=4)
     axes.set(xlabel="step", ylabel="loss", title="Training (thin) and validation (dots)")
     axes.xaxis.get_major_locator().set_params(integer=True)
@@ -85,12 +98,12 @@ class Comparison:
     """Some runs, side by side."""
 
     names: list[str]
-    options: dict[str, list]  # Those that differ, with each run's value
+    options: dict[str, list]  # The options that differ, with each run's value
     scores: dict[str, list[str]]
     picture: bytes  # A PNG of the curves
 
     def to_dict(self) -> dict[str, Any]:
-        """All but the picture."""
+        """Everything but the PNG."""
         return {"runs": self.names, "options": self.options, "scores": self.scores}
 
     def __repr__(self) -> str:
@@ -98,19 +111,37 @@ class Comparison:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             return text if len(text) <= 50 else f"...{text[-47:]}"
 
-        options = [[name, *map(brief, values)] for name, values in self.options.items()]
-        gap = [[""] * (len(self.names) + 1)] * bool(options)
-        text = table_text([["", *self.names], *options, *gap, *([name, *own] for name, own in self.scores.items())])
-        return text + "\nTheir options are the same." * (not options)
+        table = [["", *self.names]]
+        table += [[name, *map(brief, values)] for name, values in self.options.items()]
+        if self.options:
+            table.append([""] * len(table[0]))
+        table += [[name, *cells] for name, cells in self.scores.items()]
+        text = table_text(table)
+        return text if self.options else f"{text}\nTheir options are the same."
 
     def _repr_html_(self) -> str:
         return preformatted(repr(self)) + image_html(self.picture, "The losses of the runs")
 
 # %% ../../nbs/ui/05_compare.ipynb #e84b3bc7
+def _save_plot(png: bytes, plot: str | Path) -> None:
+    """Write the curves to `plot`. The only file that we replace is an empty one, or one with these same curves."""
+    file = checked_target(plot, "plot")
+    is_png = file.suffix.lower() == ".png"
+    if not is_png or file.is_dir() or (file.exists() and file.read_bytes() not in (b"", png)):
+        raise Refused(
+            f"--plot {shlex.quote(str(plot))} exists, or is not named .png. Name a new file such as curves.png."
+        )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(png)
+
+
 @disk_errors_explained()
 def compare(*runs: Any, plot: str | Path | None = None) -> Comparison:
     """Compare runs, given as folders or `Run`s, one by one or in a list. `plot` is a new PNG file for their curves."""
-    listed = [one for run in runs for one in (run if isinstance(run, Iterable) and not isinstance(run, str) else [run])]
+    listed: list[Any] = []
+    for run in runs:
+        is_many = isinstance(run, Iterable) and not isinstance(run, str)
+        listed += run if is_many else [run]
     paths = list(dict.fromkeys(user_path(getattr(run, "path", run)) for run in listed))
     if len(paths) < 2:
         raise Refused("Name at least two different runs to compare.")
@@ -118,19 +149,10 @@ def compare(*runs: Any, plot: str | Path | None = None) -> Comparison:
     folders = {str(path.relative_to(shared)): RunFolder(path) for path in paths}
     options = differing_options([folder.read_training() for folder in folders.values()])
     datasets = [line.get("dataset") for folder in folders.values() for line in Tail(folder.scores).new_records()]
-    each = [run_scores(folder, datasets) for folder in folders.values()]
-    scores = {name: [own.get(name, "") for own in each] for known in each for name in known}
-    found = Comparison(list(folders), options, scores, draw_curves(folders))
+    columns = [run_scores(folder, datasets) for folder in folders.values()]
+    names = dict.fromkeys(name for column in columns for name in column)
+    scores = {name: [column.get(name, "") for column in columns] for name in names}
+    comparison = Comparison(list(folders), options, scores, draw_curves(folders))
     if plot:
-        file = checked_target(plot, "plot")
-        if (
-            file.suffix.lower() != ".png"
-            or file.exists()
-            and (file.is_dir() or file.read_bytes() not in (b"", found.picture))
-        ):
-            raise Refused(
-                f"--plot {shlex.quote(str(plot))} exists, or is not named .png. Name a new file such as curves.png."
-            )
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(found.picture)
-    return found
+        _save_plot(comparison.picture, plot)
+    return comparison

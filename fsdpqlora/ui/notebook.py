@@ -22,12 +22,18 @@ from .dashboard import History, draw, samples_text, status_line
 
 # %% ../../nbs/ui/02_notebook.ipynb #6274672f
 _SCRIPT = """
-const root = document.getElementById(view.name), [button, note] = root.children;
+const root = document.getElementById(view.name);
+const [button, note] = root.children;
 const server = document.getElementById("jupyter-config-data");
 if (!server) return;  // Not a Jupyter server's page
-const config = JSON.parse(server.textContent), session = Math.random().toString(36).slice(2);
+const config = JSON.parse(server.textContent);
+const session = Math.random().toString(36).slice(2);
 const address = (config.wsUrl || location.origin.replace("http", "ws") + config.baseUrl).replace(/\\/$/, "");
-let socket, shown, heard = Date.now(), isGone = false, failures = 0;
+let socket;
+let shownText;
+let lastChange = Date.now();
+let isGone = false;
+let failures = 0;
 
 function ask(stop) {
   const header = {msg_id: session + Date.now(), msg_type: "comm_open", session, username: "", version: "5.3"};
@@ -35,10 +41,11 @@ function ask(stop) {
   socket.send(JSON.stringify({channel: "shell", header, parent_header: {}, metadata: {}, content}));
 }
 function hear({header, content}) {
-  const output = content.transient?.display_id, area = root.closest(".jp-OutputArea");
+  const output = content.transient?.display_id;
+  const area = root.closest(".jp-OutputArea");
   if (output === view.name + "-text") area.querySelector(`#${output}`).outerHTML = content.data["text/html"];
   if (output === view.name + "-picture") showPicture(content.data["image/png"]);
-  if (output === view.name) end("", 2000);  // How the run ended may follow
+  if (output === view.name) end("", 2000);  // Listen a little longer, since the run's outcome may follow
   if (header.msg_type === "shutdown_reply") end(view.advice);
   if (header.msg_type === "comm_close" && content.comm_id.startsWith(session) && !content.data?.known) end(view.advice);
 }
@@ -47,24 +54,38 @@ function showPicture(png) {
   if (image) image.src = "data:image/png;base64," + png;
 }
 function end(advice, delay = 0) {
-  [isGone, button.disabled, note.textContent] = [true, true, advice];
+  isGone = true;
+  button.disabled = true;
+  note.textContent = advice;
   if (!advice) button.hidden = true;
   setTimeout(() => socket.close(), delay);
 }
 function connect() {
   socket = new WebSocket(`${address}/api/kernels/${view.kernel}/channels?session_id=${session}`);
   socket.onopen = () => { failures = 0; ask(false); };
-  socket.onmessage = ({data}) => typeof data === "string" && root.isConnected && hear(JSON.parse(data));
-  socket.onclose = () => isGone || (++failures < 12 && setTimeout(connect, 500 * 2 ** failures));
+  socket.onmessage = ({data}) => {
+    if (typeof data === "string" && root.isConnected) hear(JSON.parse(data));
+  };
+  socket.onclose = () => {
+    if (isGone) return;
+    failures += 1;
+    if (failures < 12) setTimeout(connect, 500 * 2 ** failures);
+  };
 }
+// The text has a time stamp, so it changes for as long as the view is live
 const watchdog = setInterval(() => {
   if (isGone) return clearInterval(watchdog);
-  const now = root.closest(".jp-OutputArea")?.querySelector(`#${view.name}-text`)?.textContent;
-  if (now !== shown) [shown, heard] = [now, Date.now()];
-  const isLive = Date.now() - heard < 10000;
-  [button.disabled, note.textContent] = [!isLive || socket.readyState !== WebSocket.OPEN, isLive ? "" : view.advice];
+  const text = root.closest(".jp-OutputArea")?.querySelector(`#${view.name}-text`)?.textContent;
+  if (text !== shownText) {
+    shownText = text;
+    lastChange = Date.now();
+  }
+  const isLive = Date.now() - lastChange < 10000;
+  button.disabled = !isLive || socket.readyState !== WebSocket.OPEN;
+  note.textContent = isLive ? "" : view.advice;
 }, 500);
-[button.hidden, button.onclick] = [!view.button, () => ask(true)];
+button.hidden = !view.button;
+button.onclick = () => ask(true);
 connect();
 """
 
@@ -78,23 +99,30 @@ def controls_html(name: str, kernel: str, button: bool, advice: str) -> str:
 
 # %% ../../nbs/ui/02_notebook.ipynb #eeab2683
 def seconds_between_pictures(age: float, cost: float, has_steps: bool) -> float:
-    """For a view that has been open for `age` seconds, and whose last picture took `cost`."""
+    """How long to wait, in a view that has been open for `age` seconds and whose last drawing took `cost`."""
     sparing = min(30, max(2, 150 * cost))
     return sparing if has_steps else min(1 + age / 4, sparing)
 
 # %% ../../nbs/ui/02_notebook.ipynb #ba894f94
 class NotebookView:
-    """The status line, the picture, and perhaps a stop button."""
+    """The status line, the plots, and perhaps a stop button."""
 
     def __init__(self, folder: RunFolder, button: bool = False, picture: bool = True) -> None:
         from comm import get_comm_manager
         from ipykernel import get_connection_file
 
-        self.folder, self.name, self.has_picture = folder, f"fsdpqlora-{uuid4().hex}", picture
+        self.folder = folder
+        self.name = f"fsdpqlora-{uuid4().hex}"
+        self.has_picture = picture
         self.notices: list[str] = []
-        self.outputs, self.lock = dict[str, dict[str, Any]](), threading.RLock()
-        self.opened, self.next_picture, self.phase = time.monotonic(), 0.0, ""
-        advice = "Not live." + spelt(f" {folder.command('watch')} shows the run again.") * ("plan" in folder.read())
+        self.outputs: dict[str, dict[str, Any]] = {}  # The latest of each output. The controls have the key "".
+        self.lock = threading.RLock()
+        self.opened = time.monotonic()
+        self.next_picture = 0.0
+        self.phase = ""
+        advice = "Not live."
+        if "plan" in folder.read():
+            advice += spelt(f" {folder.command('watch')} shows the run again.")
         kernel = Path(get_connection_file()).stem.removeprefix("kernel-")
         get_comm_manager().register_target(self.name, self._answer)
         self._show("", {"text/html": controls_html(self.name, kernel, button, advice), "text/plain": ""})
@@ -108,12 +136,14 @@ class NotebookView:
             self.outputs[part] = data
 
     def _answer(self, comm: Any, message: dict[str, Any]) -> None:
-        """A page has been loaded, and may have missed the end; or its button was pressed."""
+        """Answer the script. Its page was just loaded and may have missed updates, or its button was pressed."""
         if message["content"]["data"].get("stop") and self.folder.is_live():
             self.stop(self.folder)
         with self.lock:  # Or the thread that follows the run could show something newer in between
             for part, data in reversed(list(self.outputs.items())):
-                self._show(part, data) if part or not data["text/html"] else None
+                is_live_script = not part and data["text/html"]  # Sending that again would start a second copy
+                if not is_live_script:
+                    self._show(part, data)
         comm.close({"known": True})
 
     def stop(self, folder: RunFolder) -> None:
@@ -122,7 +152,10 @@ class NotebookView:
             self.notice("Stopping.")
 
     def notice(self, text: str, stdout: bool = False) -> None:
-        print(printable(text)) if stdout else self.notices.append(printable(text))
+        if stdout:
+            print(printable(text))
+        else:
+            self.notices.append(printable(text))
 
     def conclude(self, text: str) -> None:
         """Add how the run ended, after the last update."""
@@ -130,8 +163,11 @@ class NotebookView:
         self._show_text()
 
     def _show_text(self) -> None:
-        status, rest = status_line(self.history), "".join(f"\n{line}" for line in self.notices)
-        rest += f"\n{samples}" if (samples := samples_text(self.history)) else ""
+        status = status_line(self.history)
+        rest = "".join(f"\n{line}" for line in self.notices)
+        samples = samples_text(self.history)
+        if samples:
+            rest += f"\n{samples}"
         content = " | ".join(map(unbroken, status.split(" | "))) + as_html(rest)
         stamp = f"<small style='opacity: 0.7'>Updated {time.strftime('%Y-%m-%d %H:%M:%S %Z')}</small>"
         page = f"<div id='{self.name}-text'>{pre(content)}{stamp}</div>"
@@ -144,9 +180,9 @@ class NotebookView:
         if self.has_picture and (final or phase != self.phase or time.monotonic() >= self.next_picture):
             started = time.thread_time()
             self._show("-picture", {"image/png": base64.b64encode(draw(history)).decode(), "text/plain": "The plots"})
-            wait = seconds_between_pictures(
-                time.monotonic() - self.opened, time.thread_time() - started, phase == "steps"
-            )
-            self.next_picture, self.phase = time.monotonic() + wait, phase
-        if final:
+            cost = time.thread_time() - started
+            now = time.monotonic()
+            self.next_picture = now + seconds_between_pictures(now - self.opened, cost, has_steps=phase == "steps")
+            self.phase = phase
+        if final:  # Emptying the controls tells the script that the run has ended
             self._show("", {"text/html": "", "text/plain": ""})

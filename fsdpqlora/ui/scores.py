@@ -30,22 +30,29 @@ def with_interval(score: float, interval: list[float] | None) -> str:
 
 
 def side_figures(scores: dict[str, Any], side: str) -> dict[str, str]:
-    """The figures of `base` or of `tuned`, by the names that a table gives them."""
-    own = scores[side]
-    found = {name.replace("_", " "): f"{value:.4g}" for name, value in own.items() if name not in ("score", "interval")}
-    return ({scores["metric"]: with_interval(own["score"], own["interval"])} if "score" in own else {}) | found
+    """The metrics of `base` or of `tuned` as text, by the names that a table gives them."""
+    metrics = scores[side]
+    cells = {}
+    if "score" in metrics:
+        cells[scores["metric"]] = with_interval(metrics["score"], metrics["interval"])
+    for name, value in metrics.items():
+        if name not in ("score", "interval"):
+            cells[name.replace("_", " ")] = f"{value:.4g}"
+    return cells
 
 
 class Scores(dict[str, Any]):
-    """The figures of `base` and `tuned`, and with a metric their `difference` and the file of `replies`."""
+    """The metrics of `base` and `tuned`. If replies were scored, also their `difference` and the file of `replies`."""
 
     def __repr__(self) -> str:
         sides = {side: side_figures(self, side) for side in ("base", "tuned") if side in self}
-        names = list({name: None for own in sides.values() for name in own})
-        lines = [
-            table_text([["", *names], *([side, *(own.get(name, "") for name in names)] for side, own in sides.items())])
-        ]
-        if gain := self.get("difference"):
+        names = list(dict.fromkeys(name for cells in sides.values() for name in cells))
+        table = [["", *names]]
+        for side, cells in sides.items():
+            table.append([side, *(cells.get(name, "") for name in names)])
+        lines = [table_text(table)]
+        gain = self.get("difference")
+        if gain:
             lines.append(f"Tuned less base: {with_interval(gain['mean'], gain['interval'])}")
         if "base_is" in self:
             lines.append(f"Base is {self['base_is']}.")

@@ -47,30 +47,33 @@ class TerminalView:
     """The status line."""
 
     def __init__(self) -> None:
-        self.shown, self.next_line, self.rewrites = "", 0.0, sys.stderr.isatty()
+        self.rewrites = sys.stderr.isatty()
+        self.shown = ""  # In a log file, the last line without its memory
+        self.next_line = 0.0  # When a log file may get another line
         self.samples = ""
 
     def notice(self, text: str, stdout: bool = False) -> None:
-        print("\r\x1b[K" * self.rewrites, end="", file=sys.stderr, flush=True)
+        erase_status = "\r\x1b[K" if self.rewrites else ""
+        print(erase_status, end="", file=sys.stderr, flush=True)
         print(printable(text), file=sys.stdout if stdout or in_notebook() else sys.stderr, flush=True)
 
     def conclude(self, text: str) -> None:
         self.notice(text)
 
     def update(self, history: History, final: bool) -> None:
-        if (samples := samples_text(history)) != self.samples:
+        samples = samples_text(history)
+        if samples != self.samples:
             self.samples = samples
             self.notice(samples)
         line = status_line(history)
         if self.rewrites:
-            print(
-                f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K",
-                end="\n" * final,
-                file=sys.stderr,
-                flush=True,
-            )
-        elif line.partition("RAM")[0] != self.shown and (final or time.monotonic() >= self.next_line):
-            self.shown, self.next_line = line.partition("RAM")[0], time.monotonic() + 5
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r{line[:width]}\x1b[K", end="\n" if final else "", file=sys.stderr, flush=True)
+            return
+        progress = line.partition("RAM")[0]  # A change in memory alone is not worth a line
+        if progress != self.shown and (final or time.monotonic() >= self.next_line):
+            self.shown = progress
+            self.next_line = time.monotonic() + 5
             self.notice(line)
 
 
@@ -79,13 +82,15 @@ View = TerminalView | NotebookView
 # %% ../../nbs/ui/03_views.ipynb #74d8c982
 def _updates(folder: RunFolder, view: View, with_outcome: bool) -> Callable[[], bool]:
     """A function that brings `view` up to date, and says whether the run goes on."""
-    history, notices = History(folder), Tail(folder.notices)
+    history = History(folder)
+    notices = Tail(folder.notices)
 
     def update() -> bool:
         live = folder.is_live()
         for notice in notices.new_records():
-            text, is_users = notice["text"], notice["stdout"] or notice.get("verbatim")
-            view.notice(text if is_users else spelt(text), notice["stdout"])
+            is_from_user_code = notice["stdout"] or notice.get("verbatim")  # That text is shown as it was written
+            text = notice["text"] if is_from_user_code else spelt(notice["text"])
+            view.notice(text, notice["stdout"])
         history.state = "running" if live else folder.ending()["state"]
         if not live and with_outcome:
             view.notice(outcome(folder))
@@ -96,8 +101,10 @@ def _updates(folder: RunFolder, view: View, with_outcome: bool) -> Callable[[], 
 
 
 def _pause(folder: RunFolder) -> None:
+    """Wait for a second, or less if the run ends."""
     for _ in range(5):
-        time.sleep(0.2 * folder.is_live())
+        if folder.is_live():
+            time.sleep(0.2)
 
 
 def follow(folder: RunFolder, view: View, with_outcome: bool = False) -> None:
@@ -117,12 +124,14 @@ def follow_in_background(folder: RunFolder) -> None:
 
 # %% ../../nbs/ui/03_views.ipynb #5aa3c765
 def _what_is_saved(folder: RunFolder) -> str:
-    saved = max(
-        (int(path.parent.name[5:]) for path in folder.checkpoints.glob("step-[0-9]*[0-9]/state.json")), default=0
-    )
-    dropped = max((line["step"] for line in Tail(folder.metrics).new_records()), default=0) - saved
-    kept = f"Step {saved} is saved" if saved else "No step is saved"
-    return kept + f", and {dropped} {'step was' if dropped == 1 else 'steps were'} dropped" * (dropped > 0) + "."
+    states = folder.checkpoints.glob("step-[0-9]*[0-9]/state.json")
+    saved = max((int(path.parent.name.removeprefix("step-")) for path in states), default=0)
+    taken = max((line["step"] for line in Tail(folder.metrics).new_records()), default=0)
+    dropped = taken - saved
+    text = f"Step {saved} is saved" if saved else "No step is saved"
+    if dropped > 0:
+        text += f", and {dropped} {'step was' if dropped == 1 else 'steps were'} dropped"
+    return text + "."
 
 
 def outcome(folder: RunFolder) -> str:
@@ -132,11 +141,12 @@ def outcome(folder: RunFolder) -> str:
         why = record["diagnosis"]["message"].replace(RESUME, "").rstrip() if record.get("diagnosis") else "Stopped."
         return f"{spelt(why)}\nThe new run took no step, so the earlier one is still in {folder.path}."
     if record.get("diagnosis"):
-        # A stored verdict has no path, since the folder may move
+        # A stored diagnosis has no path in it, since the folder may move
         return spelt(record["diagnosis"]["message"].replace("`fsdpqlora resume`", folder.command("resume")))
     if record["state"] == "stopped":
-        how = "at once" if (reason := folder.stop_reason() or "request") == "now" else f"by {reason}"
-        saved = "" if "own" in record else f" {_what_is_saved(folder)}"  # Another node has no steps
+        reason = folder.stop_reason() or "request"
+        how = "at once" if reason == "now" else f"by {reason}"
+        saved = "" if "own" in record else f" {_what_is_saved(folder)}"  # Only node 0's folder records steps
         return spelt(f"Stopped {how}.{saved} {folder.command('resume')} continues the run.")
     if record["state"] == "finished" and any(folder.path.glob("*.safetensors")):  # Only node 0 has the result
         return spelt(f"Finished. Try the result with {folder.command('generate --prompt Hello')}.")
@@ -145,14 +155,20 @@ def outcome(folder: RunFolder) -> str:
 
 def raise_if_failed(folder: RunFolder) -> None:
     """Turn a run's diagnosis into an exception."""
-    if diagnosis := folder.ending().get("diagnosis"):
-        cause, message = diagnosis["cause"], outcome(folder)
-        raise Refused(message) if cause == "refused" else RunFailed(message, cause)
+    diagnosis = folder.ending().get("diagnosis")
+    if not diagnosis:
+        return
+    if diagnosis["cause"] == "refused":
+        raise Refused(outcome(folder))
+    raise RunFailed(outcome(folder), diagnosis["cause"])
 
 # %% ../../nbs/ui/03_views.ipynb #4f4bca03
 @contextmanager
 def _signals_stop(folder: RunFolder) -> Iterator[list[int]]:
-    """A context that gives the interrupts so far. They raise nothing, which could break an import that is under way."""
+    """A context in which signals ask the run to stop. It gives the list of interrupts so far.
+
+    The handlers raise nothing, because an exception could break an import that is under way.
+    """
     interrupts: list[int] = []
 
     def interrupt(number: int, _: Any) -> None:
@@ -160,13 +176,16 @@ def _signals_stop(folder: RunFolder) -> Iterator[list[int]]:
         interrupts.append(number)
 
     handlers: dict[int, Any] = {signal.SIGTERM: lambda *_: folder.request_stop("SIGTERM")}
-    handlers |= {} if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else {signal.SIGINT: interrupt}
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number, handler in handlers.items() if is_main}
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        handlers[signal.SIGINT] = interrupt
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler
+        for number, handler in handlers.items():
+            previous[number] = signal.signal(number, handler)
     try:
         yield interrupts
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 # %% ../../nbs/ui/03_views.ipynb #4900755b
@@ -174,7 +193,8 @@ def block_on(folder: RunFolder, picture: bool = True, with_outcome: bool = False
     """Show a run until it ends, and raise if it failed."""
     with _signals_stop(folder) as interrupts:
         view = NotebookView(folder, picture=picture) if in_notebook() else TerminalView()
-        update, has_steps = _updates(folder, view, with_outcome=False), "plan" in folder.read()
+        update = _updates(folder, view, with_outcome=False)
+        has_steps = "plan" in folder.read()
         while not interrupts and update():
             _pause(folder)
         if interrupts and has_steps:  # Other work stops at once
@@ -185,5 +205,5 @@ def block_on(folder: RunFolder, picture: bool = True, with_outcome: bool = False
     if with_outcome:
         view.conclude(outcome(folder))
     if interrupts and in_notebook():
-        handle = f" `Run({json.dumps(str(folder.typed_path))})` is this run." * with_outcome
+        handle = f" `Run({json.dumps(str(folder.typed_path))})` is this run." if with_outcome else ""
         raise Interrupted(f"Interrupted, so any cells that were waiting are cancelled.{handle}")
