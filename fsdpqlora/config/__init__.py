@@ -109,7 +109,7 @@ def _default_decay(optimizer: str | None) -> float:
 def _check_kinds(config: Config) -> None:
     """Refuse two mistakes that a field's type does not explain well."""
     if callable(config.objective):
-        raise Refused("--objective takes a name. Give a function of one example as `loss`.")
+        raise Refused("--objective must be a name. Give a function of one example as `loss`.")
     for name in ("dataset", "eval_dataset"):
         if isinstance(getattr(config, name), int | float):
             raise Refused(f"--{name} cannot be a number. Give a path, a hub name, or rows.")
