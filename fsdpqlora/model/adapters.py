@@ -46,19 +46,23 @@ def targeted(model: nn.Module, adapter: AdapterConfig) -> dict[str, tuple[int, i
 def targeted_experts(model: nn.Module, adapter: AdapterConfig) -> dict[str, dict[str, ExpertAdapter]]:
     """For each module of experts in a skeleton, the adapter of each parameter that `adapter` adapts."""
     endings = tuple(f".{target}" for target in adapter.get("target_parameters") or [])
-    return {
-        prefix: {
-            name: ExpertAdapter(experts, name, *rank_and_scaling(adapter, f"{prefix}.{name}"))
-            for name in expert_weights(experts)
-            if f".{prefix}.{name}".endswith(endings)
-        }
-        for prefix, experts in block_experts(model).items()
-    }
+    adapters: dict[str, dict[str, ExpertAdapter]] = {}
+    for prefix, experts in block_experts(model).items():
+        adapters[prefix] = {}
+        for name in expert_weights(experts):
+            if f".{prefix}.{name}".endswith(endings):
+                rank, scaling = rank_and_scaling(adapter, f"{prefix}.{name}")
+                adapters[prefix][name] = ExpertAdapter(experts, name, rank, scaling)
+    return adapters
 
 
 def _expert_parameters(model: nn.Module) -> list[str]:
-    modules = block_experts(model).items()
-    return sorted({f"{prefix.rpartition('.')[2]}.{name}" for prefix, one in modules for name in expert_weights(one)})
+    """The short names of the experts' parameters, such as `experts.down_proj`."""
+    names = set()
+    for prefix, experts in block_experts(model).items():
+        module = prefix.rpartition(".")[2]
+        names.update(f"{module}.{name}" for name in expert_weights(experts))
+    return sorted(names)
 
 # %% ../../nbs/model/07_adapters.ipynb #873d2d51
 def _adaptable(model: PreTrainedModel) -> list[str]:
@@ -66,23 +70,36 @@ def _adaptable(model: PreTrainedModel) -> list[str]:
     return [name for name in block_linears(model) if unadapted.isdisjoint(name.split("."))]
 
 
+def _expand_targets(asked: str, known: list[str], query_value: tuple[str, ...]) -> list[str]:
+    """The words of `--lora_target_modules`, with `all` and `default` replaced by the Linears that they stand for."""
+    # If the model has none of the default Linears, the word stays, so that it is refused by name
+    groups = {"all": known, "default": [name for name in known if name in query_value] or ["default"]}
+    words = re.findall(r"[\w.]+", asked) or [asked]
+    return [target for word in words for target in groups.get(word, [word])]
+
+
+def _names_parameter(target: str, parameter: str) -> bool:
+    return target == "experts" or f".{target}".endswith(parameter) or f".{parameter}".endswith(f".{target}")
+
+
 def _asked_targets(model: PreTrainedModel, asked: str) -> tuple[list[str], list[str]]:
     """The Linears and the experts' parameters that `--lora_target_modules` names."""
-    family, experts, linears, parameters = family_of(model.config), _expert_parameters(model), [], list[str]()
+    experts = _expert_parameters(model)
     known = sorted({name.rpartition(".")[2] for name in _adaptable(model)})
-    groups = {"all": known, "default": [name for name in known if name in family.query_value] or ["default"]}
-    for target in (one for word in re.findall(r"[\w.]+", asked) or [asked] for one in groups.get(word, [word])):
+    linears = []
+    parameters = []
+    for target in _expand_targets(asked, known, family_of(model.config).query_value):
         if target.rpartition(".")[2] in known and targeted(model, {"target_modules": [target]}):
             linears.append(target)
-        elif found := [
-            name
-            for name in experts
-            if target == "experts" or f".{target}".endswith(name) or f".{name}".endswith(f".{target}")
-        ]:
-            parameters += [target] if target.count(".") > 1 else found
-        else:
-            listed = ", ".join(known) + f", and its experts are {', '.join(experts)}" * bool(experts)
+            continue
+        matching = [name for name in experts if _names_parameter(target, name)]
+        if not matching:
+            listed = ", ".join(known)
+            if experts:
+                listed += f", and its experts are {', '.join(experts)}"
             raise Refused(f"--lora_target_modules has {target!r}, but this model's Linears are {listed}.")
+        is_longer_path = target.count(".") > 1  # It may name only some blocks, so it is kept as typed
+        parameters += [target] if is_longer_path else matching
     return list(dict.fromkeys(linears)), sorted(set(parameters))
 
 
@@ -107,7 +124,10 @@ def with_targets(config: Config, model: PreTrainedModel) -> Config:
     if config.lora_target_modules == "auto":
         with_experts = _expert_parameters(model) and (_may_adapt_experts(config) or config.lora_expert_rank)
         config = replace(config, lora_target_modules="all,experts" if with_experts else "all")
-    if config.lora_expert_rank or not _asked_targets(model, str(config.lora_target_modules))[1]:
+    if config.lora_expert_rank:
+        return config
+    _, expert_parameters = _asked_targets(model, str(config.lora_target_modules))
+    if not expert_parameters:
         return config
     return replace(config, lora_expert_rank=max(1, config.lora_rank // active_experts(model.config)))
 
@@ -125,35 +145,38 @@ def new_adapter(model: PreTrainedModel, config: Config) -> AdapterConfig:
         "target_modules": linears,
         "fan_in_fan_out": any(slot.transposed and len(slot.shape) == 2 for slot in slots_of(model).values()),
     }
-    # PEFT would also take a short name for whatever else has it: in a tower, in the head, or among the experts
+    # PEFT would match a short name in a tower, in the head or among the experts too. There we list the full names
     endings = tuple(f".{name}" for name in linears)
     meant = dict.fromkeys(name for name in _adaptable(model) if f".{name}".endswith(endings))
-    if block_experts(model) or any(
-        f".{name}".endswith(endings) and name not in meant for name, _ in model.named_modules()
-    ):
+    matches_others = any(f".{name}".endswith(endings) and name not in meant for name, _ in model.named_modules())
+    if block_experts(model) or matches_others:
         adapter["target_modules"] = list(meant)
-    switches = {"use_rslora": config.use_rslora, "use_dora": "dora" in config.train_type}
-    return adapter | _expert_fields(parameters, config) | {key: True for key, on in switches.items() if on}
+    adapter |= _expert_fields(parameters, config)
+    if config.use_rslora:
+        adapter["use_rslora"] = True
+    if "dora" in config.train_type:
+        adapter["use_dora"] = True
+    return adapter
 
 # %% ../../nbs/model/07_adapters.ipynb #03a450b7
 def rank_and_scaling(adapter: AdapterConfig, name: str) -> tuple[int, float]:
-    """Those of the Linear `name`. PEFT lets each differ by layer."""
+    """The rank and the scaling of the Linear `name`'s adapter. PEFT lets each differ by layer."""
 
-    def own(key: str, patterns: str) -> Any:
-        found = [
-            value for pattern, value in adapter.get(patterns, {}).items() if re.fullmatch(rf"(.*\.)?({pattern})", name)
-        ]
-        return found[0] if found else adapter[key]
+    def for_this_layer(key: str, patterns_key: str) -> Any:
+        for pattern, value in adapter.get(patterns_key, {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", name):
+                return value
+        return adapter[key]
 
-    rank = own("r", "rank_pattern")
-    return rank, own("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if adapter.get("use_rslora") else rank)
+    rank = for_this_layer("r", "rank_pattern")
+    alpha = for_this_layer("lora_alpha", "alpha_pattern")
+    return rank, alpha / (math.sqrt(rank) if adapter.get("use_rslora") else rank)
 
 
 def adapt(layer: QuantizedLinear, adapter: AdapterConfig, name: str) -> Adapted:
     """The Linear `name` with its adapter."""
-    return Adapted(
-        layer, *rank_and_scaling(adapter, name), adapter.get("lora_dropout", 0.0), adapter.get("use_dora", False)
-    )
+    rank, scaling = rank_and_scaling(adapter, name)
+    return Adapted(layer, rank, scaling, adapter.get("lora_dropout", 0.0), adapter.get("use_dora", False))
 
 # %% ../../nbs/model/07_adapters.ipynb #0a930aa7
 def set_dropout(model: nn.Module, active: bool) -> None:
@@ -176,17 +199,20 @@ def file_name(name: str) -> str:
 Values = Callable[[str, Tensor], Tensor]  # A trained tensor's whole value, from its name in the file and a stand-in
 
 
-def _own_value(like: Tensor) -> Tensor | None:
-    """A table's rows, a block's weights and DoRA's magnitudes start as the model has them."""
-    return like.initial() if hasattr(like, "initial") else None if like.is_meta else like.data
+def _value_in_model(like: Tensor) -> Tensor | None:
+    """The first value of a table's rows, a block's weights or DoRA's magnitudes. LoRA's factors have none."""
+    if hasattr(like, "initial"):
+        return like.initial()
+    return None if like.is_meta else like.data
 
 
 def fresh_values(seed: int) -> Values:
     """Uniform `A` and zero `B`, so that training starts from the base model."""
 
     def value(name: str, like: Tensor) -> Tensor:
-        if (own := _own_value(like)) is not None:
-            return own
+        initial = _value_in_model(like)
+        if initial is not None:
+            return initial
         if ".lora_B." in name:
             return torch.zeros(like.shape)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}:{name}".encode()))
@@ -208,10 +234,12 @@ def write_adapter_config(adapter: AdapterConfig, folder: Path) -> None:
     """Write the fields that `adapter` sets, as PEFT would."""
     fields = _peft_config(adapter).to_dict()
     kept = {key: fields[key] for key in (*adapter, "peft_version")}
-    write_json(folder / CONFIG_FILE, {key: sorted(v) if isinstance(v, set) else v for key, v in kept.items()})
+    as_json = {key: sorted(value) if isinstance(value, set) else value for key, value in kept.items()}
+    write_json(folder / CONFIG_FILE, as_json)
 
 # %% ../../nbs/model/07_adapters.ipynb #5578edc6
-WEIGHTS_FILE, CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
 BASE_FILE = "fsdpqlora.json"  # The options that say how the base was quantized, for which PEFT has no field
 
 
@@ -219,7 +247,7 @@ def save_adapter(parameters: dict[str, Tensor], adapter: AdapterConfig, folder: 
     """Write a PEFT adapter folder. Every rank must call this."""
     gathered = map(whole, parameters.values())
     if this_rank() != 0:
-        for _ in gathered:
+        for _ in gathered:  # Take part in each all-gather, and drop its result
             pass
         return
     specs = {name: (parameter.dtype, tuple(parameter.shape)) for name, parameter in parameters.items()}
@@ -237,12 +265,13 @@ _KEPT_FIELDS += ["rank_pattern", "alpha_pattern", "trainable_token_indices", "ba
 _KEPT_FIELDS += ["target_parameters"]
 
 
-# These only chose the layers, which the tensors' names give us, or say nothing of the arithmetic
+# We ignore these. They only choose the layers, which the tensors' names give us, or do not affect the arithmetic
 _IDLE_FIELDS = ["target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"]
 _IDLE_FIELDS += ["auto_mapping", "peft_version", "revision", "inference_mode", "runtime_config", "eva_config"]
 _IDLE_FIELDS += ["megatron_core", "qalora_group_size", "init_lora_weights", "bias"]
-_BASE_IS_KEPT = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")  # Ways to start that leave it alone
-_FIELD_SHAPES = {
+# The values of `init_lora_weights` that leave the base model's weights as they are
+_BASE_IS_KEPT = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
+_FIELD_TYPES = {
     "r": int,
     "lora_alpha": int | float,
     "lora_dropout": int | float,
@@ -255,30 +284,32 @@ _FIELD_SHAPES = {
 def _check_fields(name: str | Path, fields: AdapterConfig) -> None:
     if fields.get("peft_type") != "LORA":
         raise Refused(f"{name} is not a plain LoRA adapter (its type is {fields.get('peft_type')}). Use one that is.")
-    if (start := fields.get("init_lora_weights", True)) not in _BASE_IS_KEPT:
+    start = fields.get("init_lora_weights", True)
+    if start not in _BASE_IS_KEPT:
         raise Refused(
             f"{name} was started with {start}, which changes the base model's weights. Have PEFT save it as plain "
             "LoRA, with `save_pretrained(..., path_initial_model_for_weight_conversion=...)`."
         )
     unknown = [key for key, value in fields.items() if value and key not in _KEPT_FIELDS + _IDLE_FIELDS]
-    unknown += ["bias"] * (fields.get("bias", "none") != "none")
-    unknown += [key for key, kind in _FIELD_SHAPES.items() if fields.get(key) and not isinstance(fields[key], kind)]
-    for key in unknown:
+    if fields.get("bias", "none") != "none":
+        unknown.append("bias")
+    unknown += [key for key, kind in _FIELD_TYPES.items() if fields.get(key) and not isinstance(fields[key], kind)]
+    if unknown:
+        key = unknown[0]
         raise Refused(
             f"{name}'s {CONFIG_FILE} sets {key} to {str(fields[key])[:60]}, which we do not compute. "
             "Use a plain LoRA or DoRA adapter."
         )
 
 # %% ../../nbs/model/07_adapters.ipynb #e61ee440
-def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
-    """The config and the weight file of a PEFT adapter, in a folder or on the hub."""
-    source = open_checkpoint(name, marker=CONFIG_FILE)
-    fields = read_json(source.folder / CONFIG_FILE)
-    files = [file for file in (WEIGHTS_FILE, "adapter_model.bin") if file in source.sizes]
-    if not files:
-        raise Refused(f"{name} has no {WEIGHTS_FILE}. Name a finished adapter.")
-    _check_fields(name, fields)
-    path, targets, modules = source.fetch(files[0]), set(), set()
+def _is_saved_bias(tensor: str, fields: AdapterConfig) -> bool:
+    return tensor.endswith(".bias") and any(f"{module}." in tensor for module in fields.get("modules_to_save") or [])
+
+
+def _saved_layers(name: str | Path, path: Path, fields: AdapterConfig) -> AdapterConfig:
+    """The `target_modules` and any `modules_to_save` of the adapter `name`, from the tensors in its file."""
+    targets = set()
+    modules = set()
     for tensor in map_file(path):
         if re.search(r"\.(original_module|modules_to_save)\.", tensor):  # PEFT saves a resized table three times
             continue
@@ -287,28 +318,39 @@ def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
                 f"{name} has both a resized vocabulary and trainable_token_indices, which we do not combine. "
                 "Have PEFT merge it, with `merge_and_unload`."
             )
-        if match := re.fullmatch(r"base_model\.model\.(.+\.\d+\..+)\.lora_([AB]\.weight|magnitude_vector)", tensor):
-            targets.add(match[1])
-        elif (match := re.fullmatch(r"base_model\.model\.(.+)\.weight", tensor)) and not re.search(
-            "lora_|base_layer", tensor
-        ):
-            modules.add(match[1])
+        in_adapter = re.fullmatch(r"base_model\.model\.(.+\.\d+\..+)\.lora_([AB]\.weight|magnitude_vector)", tensor)
+        in_module = re.fullmatch(r"base_model\.model\.(.+)\.weight", tensor)
+        if in_adapter:
+            targets.add(in_adapter[1])
+        elif in_module and not re.search("lora_|base_layer", tensor):
+            modules.add(in_module[1])
         elif not (tensor.endswith("trainable_tokens_delta") or _is_saved_bias(tensor, fields)):
             raise Refused(f"{name} holds {tensor}. We take adapters on the blocks' Linears, and modules_to_save.")
-    owners = tuple(name.rpartition(".")[0] or "experts" for name in fields.get("target_parameters") or [])
-    targets = {target for target in targets if not target.removesuffix(".base_layer").endswith(owners)}
-    found = {"target_modules": sorted(targets)} | ({"modules_to_save": sorted(modules)} if modules else {})
-    kept = {
-        key: fields[key] for key in _KEPT_FIELDS if fields.get(key) or key == "lora_alpha" and key in fields
-    } | found
-    if BASE_FILE in source.sizes and kept.keys() >= {"r", "lora_alpha"}:  # We wrote it
+    # Adapters on experts are listed in `target_parameters`, so their modules are not targets
+    experts = tuple(parameter.rpartition(".")[0] or "experts" for parameter in fields.get("target_parameters") or [])
+    linears = [target for target in targets if not target.removesuffix(".base_layer").endswith(experts)]
+    layers = {"target_modules": sorted(linears)}
+    if modules:
+        layers["modules_to_save"] = sorted(modules)
+    return layers
+
+
+def open_adapter(name: str | Path) -> tuple[AdapterConfig, Path]:
+    """The config and the weight file of a PEFT adapter, in a folder or on the hub."""
+    source = open_checkpoint(name, marker=CONFIG_FILE)
+    fields = read_json(source.folder / CONFIG_FILE)
+    files = [file for file in (WEIGHTS_FILE, "adapter_model.bin") if file in source.sizes]
+    if not files:
+        raise Refused(f"{name} has no {WEIGHTS_FILE}. Name a finished adapter.")
+    _check_fields(name, fields)
+    path = source.fetch(files[0])
+    # An empty field is left out, but an alpha of zero means something
+    kept = {key: fields[key] for key in _KEPT_FIELDS if fields.get(key) or (key == "lora_alpha" and key in fields)}
+    kept |= _saved_layers(name, path, fields)
+    if BASE_FILE in source.sizes and kept.keys() >= {"r", "lora_alpha"}:  # We wrote it, so PEFT need not check it
         return kept, path
     checked = _peft_config(kept)
     return kept | {"r": checked.r, "lora_alpha": checked.lora_alpha}, path
-
-
-def _is_saved_bias(tensor: str, fields: AdapterConfig) -> bool:
-    return tensor.endswith(".bias") and any(f"{module}." in tensor for module in fields.get("modules_to_save") or [])
 
 # %% ../../nbs/model/07_adapters.ipynb #c4c7fcca
 def saved_vocabulary(model: PreTrainedModel, tensors: dict[str, Tensor]) -> int | None:
@@ -328,8 +370,10 @@ def saved_values(tensors: dict[str, Tensor]) -> Values:
     """The values of an adapter's file or of a checkpoint."""
 
     def value(name: str, like: Tensor) -> Tensor:
-        if name not in tensors and (own := _own_value(like)) is not None:
-            return own
+        if name not in tensors:
+            initial = _value_in_model(like)
+            if initial is not None:
+                return initial
         if name not in tensors or tensors[name].shape != like.shape:
             raise Refused(f"The adapter has no {name} of shape {list(like.shape)}. Was it trained on another model?")
         return tensors[name]
@@ -341,10 +385,16 @@ def check_fits(model: nn.Module, adapter: AdapterConfig) -> None:
     """Refuse an adapter that has layers which the skeleton lacks."""
 
     def endings(names: Iterable[str]) -> set[str]:
+        """Every name, and every tail of one that follows a dot."""
         return {name.split(".", parts)[-1] for name in names for parts in range(name.count(".") + 1)}
 
-    experts = (f"{prefix}.{name}" for prefix, one in block_experts(model).items() for name in expert_weights(one))
-    members = {"target_modules": endings(block_linears(model)), "target_parameters": endings(experts)}
-    for key, known in (members | {"modules_to_save": set(dict(model.named_modules()))}).items():
-        for target in (target for target in adapter.get(key, []) if target not in known):
-            raise Refused(f"The adapter is for {target}, which this model lacks. Was it trained on another model?")
+    experts = [f"{prefix}.{name}" for prefix, module in block_experts(model).items() for name in expert_weights(module)]
+    known_by_field = {
+        "target_modules": endings(block_linears(model)),
+        "target_parameters": endings(experts),
+        "modules_to_save": {name for name, _ in model.named_modules()},
+    }
+    for key, known in known_by_field.items():
+        for target in adapter.get(key, []):
+            if target not in known:
+                raise Refused(f"The adapter is for {target}, which this model lacks. Was it trained on another model?")

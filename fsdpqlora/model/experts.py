@@ -22,13 +22,17 @@ class ExpertAdapter(nn.Module):
     def __init__(self, experts: nn.Module, name: str, rank: int, scaling: float) -> None:
         super().__init__()
         self.count, n_out, n_in = expert_weights(experts)[name].shape
-        n_in, n_out = (n_out, n_in) if getattr(experts, "is_transposed", False) else (n_in, n_out)
+        if getattr(experts, "is_transposed", False):
+            n_in, n_out = n_out, n_in
         self.lora_A = nn.Linear(n_in, rank * self.count, bias=False, device="meta")
         self.lora_B = nn.Linear(rank * self.count, n_out, bias=False, device="meta")
-        self.rank, self.scaling, self.is_swapped, self.enabled = rank, scaling, scales_input(experts), True
+        self.rank = rank
+        self.scaling = scaling
+        self.is_swapped = scales_input(experts)
+        self.enabled = True
 
     def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """As [experts, in, rank] and [experts, rank, out]."""
+        """The two factors, as [experts, in, rank] and [experts, rank, out]."""
         a = self.lora_A.weight.to(dtype).view(self.count, self.rank, -1)
         b = self.lora_B.weight.to(dtype).view(-1, self.rank, self.count).permute(2, 1, 0).contiguous()
         return (b.mT, a) if self.is_swapped else (a.mT, b)
@@ -44,10 +48,15 @@ def adapter_places(parameters: list[str]) -> dict[str, str]:
 
 # %% ../../nbs/model/05_experts.ipynb #8ace1571
 def sort_by_expert(top_k_index: Tensor, n_experts: int) -> tuple[Tensor, Tensor, list[int]]:
-    """The choices' experts in order, their flat positions, and each one's count. An index past the last is dropped."""
+    """The choices' experts in sorted order, the choices' flat positions, and how many choices each expert has.
+
+    A choice of an expert past the last is dropped.
+    """
     experts, choices = top_k_index.flatten().sort(stable=True)
-    counts = torch.searchsorted(experts, torch.arange(n_experts + 1, device=experts.device)).diff().tolist()  # GPU sync
-    return experts[: sum(counts)], choices[: sum(counts)], counts
+    starts = torch.searchsorted(experts, torch.arange(n_experts + 1, device=experts.device))
+    counts = starts.diff().tolist()  # GPU sync
+    n_kept = sum(counts)
+    return experts[:n_kept], choices[:n_kept], counts
 
 # %% ../../nbs/model/05_experts.ipynb #952848a3
 class QuantizedExperts(nn.Module):
@@ -61,40 +70,54 @@ class QuantizedExperts(nn.Module):
         adapters: dict[str, ExpertAdapter] | None = None,  # By the parameter's name
     ) -> None:
         super().__init__()
-        self.count, self.gate, self.norm = len(original.down_proj), expert_activation(original), expert_norm(original)
-        self.names, self.scales_input = list(expert_weights(original)), scales_input(original)
-        self.places = adapter_places(list(adapters or {}))
+        self.count = len(original.down_proj)
+        self.gate = expert_activation(original)
+        self.norm = expert_norm(original)
+        self.names = list(expert_weights(original))
+        self.scales_input = scales_input(original)
+        adapters = adapters or {}
+        self.places = adapter_places(list(adapters))
         members = dict(original.named_parameters(recurse=False)) | dict(original.named_children())
         members |= dict(zip(self.names, (gate_up_proj, down_proj), strict=True))
-        for name, member in (members | {self.places[name]: one for name, one in (adapters or {}).items()}).items():
+        members |= {self.places[name]: adapter for name, adapter in adapters.items()}
+        for name, member in members.items():
             setattr(self, name, member)
 
     def frozen_matmul(self, layer: QuantizedLinear, x: Tensor, counts: list[int]) -> Tensor:
         """Each run of `x` times its expert's rows of `layer`."""
         n_rows = layer.out_features // self.count
         if not layer.fused:
-            return torch.cat([layer.matmul(x, i * n_rows, n_rows) for i, x in enumerate(x.split(counts)) if len(x)])
+            runs = enumerate(x.split(counts))
+            return torch.cat([layer.matmul(run, expert * n_rows, n_rows) for expert, run in runs if len(run)])
         weight = layer.codes, getattr(layer, "scales", None), layer.format
         with saved_first(None):
             return quantized_grouped_mm(x, *weight, [n_rows, layer.in_features], counts, False)
 
     def _project(self, name: str, x: Tensor, experts: Tensor, counts: list[int]) -> Tensor:
-        layer, x = getattr(self, name), autocast_input(x)
+        layer = getattr(self, name)
+        x = autocast_input(x)
         output = self.frozen_matmul(layer, x, counts)
-        if name in self.places and (adapter := getattr(self, self.places[name])).enabled:
-            output = output + adapter(x, counts, layer.fused)
+        if name in self.places:
+            adapter = getattr(self, self.places[name])
+            if adapter.enabled:
+                output = output + adapter(x, counts, layer.fused)
         bias = getattr(self, f"{name}_bias", None)
         return output if bias is None else output + bias[experts].to(output.dtype)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts, choices, counts = sort_by_expert(top_k_index, self.count)
         x = hidden_states[choices // top_k_index.shape[1]]
-        x = x * top_k_weights.flatten()[choices, None] if self.scales_input else x
-        x = self._project(self.names[1], self.gate(self._project(self.names[0], x, experts, counts)), experts, counts)
-        x = self.norm(x, experts) if self.norm else x
-        # Back in the tokens' order. Adding them up in place would be in no fixed order on a GPU
+        if self.scales_input:
+            x = x * top_k_weights.flatten()[choices, None]
+        up_name, down_name = self.names
+        x = self.gate(self._project(up_name, x, experts, counts))
+        x = self._project(down_name, x, experts, counts)
+        if self.norm:
+            x = self.norm(x, experts)
+        # Put the outputs back in the tokens' order before summing. On a GPU, `index_add` would sum in no fixed order
         outputs = x.new_zeros(top_k_index.numel(), x.shape[1]).index_put((choices,), x).view(*top_k_index.shape, -1)
-        outputs = outputs if self.scales_input else outputs * top_k_weights[..., None].to(x.dtype)
+        if not self.scales_input:
+            outputs = outputs * top_k_weights[..., None].to(x.dtype)
         return outputs.sum(dim=1).to(hidden_states.dtype)
 
 # %% ../../nbs/model/05_experts.ipynb #b02f4fc2

@@ -29,8 +29,8 @@ class Family:
 
     auto_class: Any = AutoModelForCausalLM
     towers: tuple[str, ...] = ()  # The names of its vision or audio towers, which stay frozen and are not quantized
-    projector: str = ""  # The module after the tower
-    pictures: str = ""  # If we can give it pictures: its kind of tower
+    projector: str = ""  # The module that maps the tower's output to the decoder's width
+    pictures: str = ""  # Its kind of vision tower, if we can train it on images
     may_pack: bool = True  # If false, its examples are padded even though `can_pack` sees no obstacle
     may_batch: bool = True  # If false, it generates for one prompt at a time
     unquantized: tuple[str, ...] = ()  # Linears whose `.weight` the model reads, which stay frozen as they are
@@ -47,7 +47,8 @@ def _with_towers(*towers: str, **fields: Any) -> Family:
     return Family(AutoModelForImageTextToText, towers, **fields)
 
 
-_PROJECTOR, _GEMMA_TOWERS = "multi_modal_projector", ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
+_PROJECTOR = "multi_modal_projector"
+_GEMMA_TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
 _GEMMA = {"lookups": ("embed_tokens_per_layer",), "unquantized": ("correction_coefs", "prediction_coefs")}
 _QWEN: dict[str, Any] = {"lookups": ("ngram_embedding",)}
 _FAMILIES = {
@@ -57,7 +58,7 @@ _FAMILIES = {
     "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe": _with_towers("visual", pictures="qwen"),
     "qwen4 qwen4_moe qwen4_exp": _with_towers("visual", **_QWEN),
     "qwen4_text qwen4_moe_text qwen4_exp_text": Family(**_QWEN),
-    "gemma3n": _with_towers(*_GEMMA_TOWERS[:2], **_GEMMA),  # Its text goes through the other two
+    "gemma3n": _with_towers("vision_tower", "audio_tower", **_GEMMA),  # Text needs its embed_vision and embed_audio
     "gemma4 gemma4_unified": _with_towers(*_GEMMA_TOWERS, **_GEMMA),
     "got_ocr2": _with_towers("vision_tower", projector=_PROJECTOR),
     "moss_transcribe_diarize": Family(towers=("audio_tower",), projector=_PROJECTOR),
@@ -70,7 +71,7 @@ _FAMILIES = {
     "deepseek_v32 glm_moe_dsa": Family(unquantized=("weights_proj",)),
     "hunyuan_v1_moe": Family(unquantized=("wg",)),
     "longcat_flash": Family(unquantized=("classifier",)),
-    # PEFT saves adapters on these, and drops them when it loads
+    # PEFT saves adapters on these Linears, but drops them when it loads, so we leave them unadapted
     "laguna": Family(unadapted=("shared_experts",)),
     "inkling2_text inkling2_loop_text": Family(unadapted=("weight_proj",)),
     "cpmant xlnet": Family(refusal="lets a token see those after it"),
@@ -86,7 +87,7 @@ def family_of(config: Any) -> Family:
     return FAMILIES.get(getattr(config, "model_type", ""), Family())
 
 
-# Their hidden states outgrow fp16's largest number, 65,504
+# The hidden states of these architectures outgrow fp16's largest number, 65,504
 _OVERFLOW_FP16 = re.compile(r"gemma[234].*|glm4.*|gpt_oss|plamo2")
 
 
@@ -96,7 +97,7 @@ def overflows_fp16(config: Any) -> bool:
 
 
 def sees_images(config: Any) -> bool:
-    """Whether we can train the model on pictures. Any other that has a tower is trained on text alone."""
+    """Whether we can train the model on images. Any other model that has a tower is trained on text alone."""
     return bool(family_of(config).pictures)
 
 
@@ -124,9 +125,13 @@ def _own_weights(module: nn.Module) -> int:
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The decoder blocks by name, in order."""
-    lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and not in_tower(name)}
-    name = max(lists, key=lambda name: sum(map(_own_weights, lists[name].modules())))
-    return {f"{name}.{index}": block for index, block in enumerate(lists[name])}
+    module_lists = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and not in_tower(name)
+    }
+    largest = max(module_lists, key=lambda name: sum(map(_own_weights, module_lists[name].modules())))
+    return {f"{largest}.{index}": block for index, block in enumerate(module_lists[largest])}
 
 # %% ../../nbs/model/00_families.ipynb #68591c55
 def is_plain_linear(module: nn.Module) -> bool:
@@ -137,12 +142,13 @@ def is_plain_linear(module: nn.Module) -> bool:
 def block_linears(model: nn.Module) -> dict[str, tuple[int, int]]:
     """The (out, in) features of each Linear in a skeleton's blocks that is quantized."""
     unquantized = family_of(getattr(model, "config", None)).unquantized
-    return {
-        name: tuple(module.weight.T.shape if isinstance(module, Conv1D) else module.weight.shape)
-        for prefix, block in find_blocks(model).items()
-        for name, module in block.named_modules(prefix=prefix)
-        if is_plain_linear(module) and name.rpartition(".")[2] not in unquantized
-    }
+    shapes = {}
+    for prefix, block in find_blocks(model).items():
+        for name, module in block.named_modules(prefix=prefix):
+            if is_plain_linear(module) and name.rpartition(".")[2] not in unquantized:
+                weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+                shapes[name] = tuple(weight.shape)
+    return shapes
 
 # %% ../../nbs/model/00_families.ipynb #e4ab5f8d
 def expert_weights(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -168,8 +174,12 @@ def active_experts(config: Any) -> int:
 
 def block_experts(model: nn.Module) -> dict[str, nn.Module]:
     """The modules of a skeleton's blocks that hold experts which are quantized."""
-    modules = (pair for prefix, block in find_blocks(model).items() for pair in block.named_modules(prefix=prefix))
-    return {name: module for name, module in modules if has_usual_experts(module)}
+    return {
+        name: module
+        for prefix, block in find_blocks(model).items()
+        for name, module in block.named_modules(prefix=prefix)
+        if has_usual_experts(module)
+    }
 
 # %% ../../nbs/model/00_families.ipynb #b0e990e7
 def scales_input(experts: nn.Module) -> bool:
@@ -214,13 +224,12 @@ def can_pad_left(model: Any) -> bool:
 def dense_mlp(block: nn.Module) -> nn.Module | None:
     """The block's MLP, if it maps each token's hidden state to another, and does nothing else."""
     mlp = getattr(block, "mlp", None)
-    if (
-        mlp is None
-        or not type(mlp).__name__.endswith("MLP")
-        or any("expert" in name for name, _ in mlp.named_modules())
-    ):
+    if mlp is None or not type(mlp).__name__.endswith("MLP"):
         return None
-    return mlp if len(inspect.signature(type(mlp).forward).parameters) == 2 else None
+    if any("expert" in name for name, _ in mlp.named_modules()):
+        return None
+    takes_only_hidden_states = len(inspect.signature(type(mlp).forward).parameters) == 2  # One is `self`
+    return mlp if takes_only_hidden_states else None
 
 
 def has_attention(block: nn.Module) -> bool:
@@ -242,13 +251,15 @@ def layer_configs(config: Any) -> list[Any]:
 def head_width(config: Any) -> int:
     """The features of the widest attention head."""
     return max(
-        getattr(own, "head_dim", None) or own.hidden_size // getattr(own, "num_attention_heads", 1)
-        for own in layer_configs(config)
+        getattr(layer, "head_dim", None) or layer.hidden_size // getattr(layer, "num_attention_heads", 1)
+        for layer in layer_configs(config)
     )
 
 
 def length_scaled_rotaries(model: nn.Module) -> list[nn.Module]:
     """The rotary embeddings whose frequencies depend on the length of the sequence."""
+    length_scaled = re.compile("longrope|dynamic")
     rope = getattr(model.config.get_text_config(), "rope_parameters", None)
-    modules = model.modules() if re.search("longrope|dynamic", str(rope)) else ()
-    return [module for module in modules if re.search("longrope|dynamic", str(getattr(module, "rope_type", "")))]
+    if not length_scaled.search(str(rope)):
+        return []
+    return [module for module in model.modules() if length_scaled.search(str(getattr(module, "rope_type", "")))]

@@ -8,6 +8,7 @@ __all__ = ['trained_later', 'row_norms', 'Adapted']
 # %% ../../nbs/model/06_lora.ipynb #1f393e02
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +29,24 @@ def trained_later(shape: Sequence[int], initial: Callable[[], Tensor]) -> nn.Par
 def row_norms(layer: QuantizedLinear, like: Tensor, *factors: Tensor) -> Tensor:
     """The length of each row of the frozen weight, plus the product of `factors` if there are any."""
     with torch.autocast(like.device.type, enabled=False):
-        pieces = layer.pieces(like.new_empty(0, dtype=torch.float32))
-        rows = (
-            piece.addmm(factors[0][span].float(), factors[1].float()) if factors else piece for span, piece in pieces
-        )
-        return torch.cat([piece.norm(dim=1) for piece in rows])
+        norms = []
+        for span, rows in layer.pieces(like.new_empty(0, dtype=torch.float32)):
+            if factors:
+                rows = rows.addmm(factors[0][span].float(), factors[1].float())
+            norms.append(rows.norm(dim=1))
+        return torch.cat(norms)
 
 # %% ../../nbs/model/06_lora.ipynb #282a85d4
+def _dora_magnitudes(layer: QuantizedLinear) -> nn.Parameter:
+    """DoRA's trained lengths, which start as the norms of the layer's rows."""
+    # A second layer on the same tensors keeps all of their rows when FSDP shards the first
+    stored = {name: getattr(layer, name).data for name in layer.part_names}
+    if layer.columns is not None:
+        stored["columns"] = layer.columns
+    unsharded = QuantizedLinear(stored, (layer.out_features, layer.in_features), format=layer.format)
+    return trained_later([layer.out_features], partial(row_norms, unsharded, torch.empty(0)))
+
+
 class Adapted(nn.Module):
     """A frozen Linear with a LoRA or DoRA adapter, whose values are still on the meta device."""
 
@@ -42,26 +54,19 @@ class Adapted(nn.Module):
         self, base_layer: QuantizedLinear, rank: int, scaling: float, dropout: float = 0.0, dora: bool = False
     ) -> None:
         super().__init__()
-        self.base_layer, self.scaling, self.enabled = base_layer, scaling, True
+        self.base_layer = base_layer
+        self.scaling = scaling
+        self.enabled = True
         self.lora_dropout = nn.Dropout(dropout).eval()
         self.lora_A = nn.Linear(base_layer.in_features, rank, bias=False, device="meta")
         self.lora_B = nn.Linear(rank, base_layer.out_features, bias=False, device="meta")
-        # A copy of the layer keeps all of its rows when FSDP shards the layer itself
-        stored = {name: getattr(base_layer, name).data for name in base_layer.part_names}
-        stored |= {} if base_layer.columns is None else {"columns": base_layer.columns}
-        unsharded = (
-            QuantizedLinear(stored, (base_layer.out_features, base_layer.in_features), format=base_layer.format)
-            if dora
-            else None
-        )
-        self.lora_magnitude_vector = unsharded and trained_later(
-            [base_layer.out_features], partial(row_norms, unsharded, torch.empty(0))
-        )
+        self.lora_magnitude_vector: Any = _dora_magnitudes(base_layer) if dora else None
         self.known_norms: Tensor | None = None
 
     def gains(self) -> Tensor:
         """DoRA's factor for each output. As in its paper, no gradient flows through the norms."""
-        norms = self.known_norms if torch.is_inference_mode_enabled() else None  # Training changes them
+        # The norms are cached only in inference, since training changes them
+        norms = self.known_norms if torch.is_inference_mode_enabled() else None
         if norms is None:
             norms = row_norms(
                 self.base_layer, self.lora_A.weight, self.lora_B.weight * self.scaling, self.lora_A.weight
@@ -70,7 +75,8 @@ class Adapted(nn.Module):
         return self.lora_magnitude_vector / norms
 
     def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
-        base, adapter = self.base_layer, (self.lora_A.weight, self.lora_B.weight, self.scaling)
+        base = self.base_layer
+        adapter = (self.lora_A.weight, self.lora_B.weight, self.scaling)
         weight = base.codes, getattr(base, "scales", None), base.format, 0, base.out_features
         x = base.in_order(x)
         with saved_first(dropped):
@@ -88,9 +94,11 @@ class Adapted(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return self.base_layer(x)
-        base, flat = self.base_layer, autocast_input(x).flatten(0, -2)
+        base = self.base_layer
+        flat = autocast_input(x).flatten(0, -2)
         dropped = self.lora_dropout(flat) if self.lora_dropout.training and self.lora_dropout.p else flat
         is_fused = base.fused and not base.for_few_tokens and self.lora_magnitude_vector is None
-        output = (self._fused if is_fused else self._plain)(flat, dropped)
-        output = output if base.bias is None else output + base.bias.to(output.dtype)
+        output = self._fused(flat, dropped) if is_fused else self._plain(flat, dropped)
+        if base.bias is not None:
+            output = output + base.bias.to(output.dtype)
         return output.view(*x.shape[:-1], base.out_features)

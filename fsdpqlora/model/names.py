@@ -14,7 +14,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -64,26 +64,37 @@ def _targets(key: str, converter: WeightConverter | None) -> list[str]:
 
 
 def _in_memory(model: PreTrainedModel, names: Iterable[str]) -> dict[str, Source]:
-    changes, state, matched = get_model_conversion_mapping(model), model.state_dict(), []
+    """The source of each of the model's tensors that the checkpoint's `names` make up, by its name in memory."""
+    changes = get_model_conversion_mapping(model)
+    state = model.state_dict()
     renamings = [change for change in changes if isinstance(change, WeightRenaming)]
     converters = [change for change in changes if isinstance(change, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    for name in sorted(names, key=dot_natural_key):  # Renamings may depend on the names before
+
+    matches = []  # The name on disk, the name in memory, and the converter's pattern if one matched
+    for name in sorted(names, key=dot_natural_key):  # A renaming may depend on the names before it
         key, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        matched.append((name, name, None) if key not in state and name in state else (name, key, pattern))
-    found = defaultdict[str, Source](Source)
+        if key not in state and name in state:  # The name was right as it was
+            matches.append((name, name, None))
+        else:
+            matches.append((name, key, pattern))
 
-    def order(entry: tuple[str, str, str | None]) -> tuple:
-        place = by_pattern[entry[2]].source_patterns.index(entry[2]) if entry[2] else 0
-        return [int(number) for number in re.findall(r"[._](\d+)\.", entry[0])], place  # Expert by expert, gate then up
+    def joining_order(match: tuple[str, str, str | None]) -> tuple:
+        """Expert by expert, and within an expert in the converter's order: gate, then up."""
+        name, _, pattern = match
+        numbers = [int(number) for number in re.findall(r"[._](\d+)\.", name)]
+        return numbers, by_pattern[pattern].source_patterns.index(pattern) if pattern else 0
 
-    for name, key, pattern in sorted(matched, key=order):
+    sources = defaultdict[str, Source](Source)
+    for name, key, pattern in sorted(matches, key=joining_order):
         converter = by_pattern[pattern] if pattern and not _only_joins(by_pattern[pattern]) else None
-        for source in (found[target] for target in _targets(key, converter)):
+        for target in _targets(key, converter):
+            source = sources[target]
             source.names.append(name)
             source.patterns.append(pattern or name)
-            source.converter, source.key = converter, key
-    return dict(found)
+            source.converter = converter
+            source.key = key
+    return dict(sources)
 
 # %% ../../nbs/model/02_names.ipynb #51e772e5
 def _run_converter(model: PreTrainedModel, target: str, source: Source, tensors: Iterable[Tensor]) -> Tensor:
@@ -95,10 +106,14 @@ def _run_converter(model: PreTrainedModel, target: str, source: Source, tensors:
 
 
 def _converted(model: PreTrainedModel, target: str, source: Source, saved: SavedWeights) -> Iterator[Tensor]:
-    shape, step = model.state_dict()[target].shape, source.converter.operations[0]  # type: ignore[union-attr]
-    if len(shape) == 3 and len(source.names) == 1 and getattr(step, "dim", 1) != 0:
-        for expert in (one[None] for piece in saved.pieces(source.names[0]) for one in piece):
-            if source.is_only(Transpose):  # Which may look at the whole tensor's shape
+    shape = model.state_dict()[target].shape
+    step = source.converter.operations[0]  # type: ignore[union-attr]
+    converts_each_expert_alone = len(shape) == 3 and len(source.names) == 1 and getattr(step, "dim", 1) != 0
+    if converts_each_expert_alone:
+        experts = (matrix[None] for piece in saved.pieces(source.names[0]) for matrix in piece)
+        for expert in experts:
+            # A `Transpose` may compare its input with the whole tensor's shape, so we do its work here
+            if source.is_only(Transpose):
                 yield expert if step.check_dims and expert.shape[1:] == shape[1:] else expert.mT
             else:
                 yield _run_converter(model, target, source, [expert])
@@ -116,38 +131,50 @@ def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str
 def published_sources(model: PreTrainedModel) -> dict[str, Source]:
     """For each of a skeleton's tensors, its source in a checkpoint that `save_pretrained` wrote."""
     slots = slots_of(model)
-    saved = _in_memory(model, as_published(model, {n: torch.empty(s.shape, device="meta") for n, s in slots.items()}))
-    return {name: saved.get(name, Source([name])) for name in slots}
+    stand_ins = {name: torch.empty(slot.shape, device="meta") for name, slot in slots.items()}
+    sources = _in_memory(model, as_published(model, stand_ins))
+    return {name: sources.get(name, Source([name])) for name in slots}
 
 # %% ../../nbs/model/02_names.ipynb #600b11e0
+def _refuse_tensors(saved: SavedWeights, problem: str, names: list[str]) -> NoReturn:
+    listed = ", ".join(names[:3])
+    if len(names) > 3:
+        listed += f" and {len(names) - 3} more"
+    raise Refused(f"{saved.checkpoint.name} {problem} tensor {listed}. Check that config.json fits the weights.")
+
+
 def sources_on_disk(saved: SavedWeights, model: PreTrainedModel) -> dict[str, Source]:
-    """Check a checkpoint's tensors against a skeleton, and say which make up each of its own."""
-    slots, head = slots_of(model), f"{module_name(model, model.get_output_embeddings())}.weight"
-    found, tied = _in_memory(model, saved.groups), model.state_dict().keys() - slots.keys()
+    """Check a checkpoint's tensors against a skeleton, and say which make up each of the skeleton's."""
+    slots = slots_of(model)
+    sources = _in_memory(model, saved.groups)
+    missing = [name for name in slots if name not in sources]
+    if missing:
+        _refuse_tensors(saved, "lacks", missing)
+
+    tied = model.state_dict().keys() - slots.keys()
     harmless = "|".join([r"\.(inv_freq|masked_bias|position_ids)$", *ignored_tensors(model)])
-    extra = [
-        found[name].names[0] for name in sorted(found.keys() - slots.keys() - tied) if not re.search(harmless, name)
-    ]
+    unused = sorted(sources.keys() - slots.keys() - tied)
+    extra = [sources[name].names[0] for name in unused if not re.search(harmless, name)]
     if saved.scheme.get("quant_method") == "gptq":  # AutoGPTQ gave every Linear a bias, of zeros if it had none
         extra = [name for name in extra if not name.endswith("_proj.bias")]
-    for problem, names in (("lacks", [name for name in slots if name not in found]), ("has the unexpected", extra)):
-        if names:
-            listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            raise Refused(
-                f"{saved.checkpoint.name} {problem} tensor {listed}. Check that config.json fits the weights."
-            )
-    if is_tied(model) and head in found:
-        (embedding,), (twin,) = found[f"{table_names(model)[0]}.weight"].names, found[head].names
-        if not all(map(torch.equal, row_pieces(saved.read(twin)), row_pieces(saved.read(embedding)))):
+    if extra:
+        _refuse_tensors(saved, "has the unexpected", extra)
+
+    head = f"{module_name(model, model.get_output_embeddings())}.weight"
+    if is_tied(model) and head in sources:
+        [embedding] = sources[f"{table_names(model)[0]}.weight"].names
+        [saved_head] = sources[head].names
+        if not all(map(torch.equal, row_pieces(saved.read(saved_head)), row_pieces(saved.read(embedding)))):
             raise Refused(f"config.json ties {head} to {embedding}, but they differ. Set tie_word_embeddings to false.")
-    return {name: found[name] for name in slots}
+    return {name: sources[name] for name in slots}
 
 # %% ../../nbs/model/02_names.ipynb #b62fe191
 class ModelWeights:
     """A checkpoint's weights, by the names and in the shapes of a skeleton."""
 
     def __init__(self, checkpoint: Checkpoint, model: PreTrainedModel) -> None:
-        self.saved, self.slots = SavedWeights(checkpoint), slots_of(model)
+        self.saved = SavedWeights(checkpoint)
+        self.slots = slots_of(model)
         sources = sources_on_disk(self.saved, model)
         self.names = {name: source.names for name, source in sources.items()}
         self.converters: dict[str, Converter] = {
@@ -157,7 +184,7 @@ class ModelWeights:
     def read(self, name: str) -> Tensor:
         """The whole tensor. If the checkpoint has it as it is, it stays mapped."""
         pieces = list(saved_pieces(self.saved, self.names[name], self.slots[name], self.converters.get(name)))
-        return torch.cat(pieces).view(self.slots[name].shape) if pieces[1:] else pieces[0]
+        return torch.cat(pieces).view(self.slots[name].shape) if len(pieces) > 1 else pieces[0]
 
 # %% ../../nbs/model/02_names.ipynb #24e4ea29
 def names_on_disk(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, list[str]]:
@@ -168,13 +195,14 @@ def names_on_disk(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, l
 def spare_tensors(checkpoint: Checkpoint, model: PreTrainedModel) -> list[str]:
     """A checkpoint's tensors that the skeleton leaves out, such as a multi-token-prediction layer."""
     used = {name for names in names_on_disk(checkpoint, model).values() for name in names}
-    ignored = "|".join(ignored_tensors(model) or ["$^"])
+    ignored = "|".join(ignored_tensors(model) or ["$^"])  # "$^" matches no name
     return [name for name in checkpoint.locations() if name not in used and re.search(ignored, name)]
 
 
 def ensure_store(checkpoint: Checkpoint, device: str = "cpu", format: str = "nf4") -> Store:
     """The checkpoint's store, built if need be. Every rank may call this at once."""
-    if not is_whole(path := store_path(checkpoint, format)):
+    path = store_path(checkpoint, format)
+    if not is_whole(path):
         heartbeat(phase="quantize")
         weights = ModelWeights(checkpoint, skeleton(checkpoint.folder))
         build_store(checkpoint, weights.slots, weights.names, device, format, weights.converters)

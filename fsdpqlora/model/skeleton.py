@@ -42,7 +42,8 @@ from ..weights.store import Slot
 # %% ../../nbs/model/01_skeleton.ipynb #ebebd2fd
 def _check_config(folder: Path) -> None:
     fields = read_json(folder / "config.json")
-    kind, family = fields.get("model_type"), FAMILIES.get(str(fields.get("model_type")), Family())
+    kind = fields.get("model_type")
+    family = FAMILIES.get(str(kind), Family())
     if kind not in CONFIG_MAPPING:
         raise Refused(
             f"transformers does not know the architecture {kind!r}, and we never run a checkpoint's own code. "
@@ -55,17 +56,18 @@ def _check_config(folder: Path) -> None:
             f"The architecture {kind!r} is neither a text-only causal language model, nor one of those with a tower "
             f"that we know: {', '.join(name for name in FAMILIES if FAMILIES[name].towers)}. Choose one that is."
         )
-    is_encoder = (
-        CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING or fields.get("is_decoder") is False and "bert" in str(kind)
-    )
-    if fields.get("is_encoder_decoder") or is_encoder and not fields.get("is_decoder"):
+    is_bert_encoder = fields.get("is_decoder") is False and "bert" in str(kind)
+    is_encoder = CONFIG_MAPPING[kind] in MODEL_FOR_MASKED_LM_MAPPING or is_bert_encoder
+    if fields.get("is_encoder_decoder") or (is_encoder and not fields.get("is_decoder")):
         raise Refused(f"The architecture {kind!r} reads text in both directions. Choose a causal language model.")
-    saved_format(folder)
+    saved_format(folder)  # This refuses a checkpoint that is quantized in a way that we cannot read
 
 # %% ../../nbs/model/01_skeleton.ipynb #b7461af2
 def _check_structure(model: PreTrainedModel) -> None:
-    head, blocks, reason = model.get_output_embeddings(), find_blocks(model).values(), ""
+    head = model.get_output_embeddings()
+    blocks = find_blocks(model).values()
     weights = [id(weight) for block in blocks for weight in block.parameters() if weight.ndim > 1]
+    reason = ""
     if not isinstance(head, nn.Linear) or dict(head.named_parameters()).keys() - {"weight", "bias"}:
         reason = "has a head that is more than a Linear"
     if len(set(weights)) < len(weights):
@@ -77,21 +79,21 @@ def _check_structure(model: PreTrainedModel) -> None:
 def skeleton(folder: Path, order: Sequence[int] = (), vocabulary: int | None = None) -> PreTrainedModel:
     """The model that `folder/config.json` describes, frozen, with its parameters on the meta device.
 
-    With `order`, it has a block of the same kind as each of those original blocks. With `vocabulary`, its tables
-    have that many rows.
+    With `order`, block `i` is of the same kind as the original block `order[i]`. With `vocabulary`, the embedding and
+    the head have that many rows.
     """
     _check_config(folder)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     text = config.get_text_config()
-    for own in (config, text):
-        vars(own).pop("quantization_config", None)
+    for section in (config, text):
+        vars(section).pop("quantization_config", None)
     if vocabulary:
         text.vocab_size = vocabulary
     if order:
         text.update(deepened(vars(text), text.num_hidden_layers, order) | {"num_hidden_layers": len(order)})
-    kind = family_of(config).auto_class
+    auto_class = family_of(config).auto_class
     with init_empty_weights(include_buffers=False), no_init_weights(), without_timm():
-        model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
     model.tie_weights()
     _check_structure(model)
     return model.requires_grad_(False).eval()
@@ -107,15 +109,19 @@ def slots_of(model: PreTrainedModel) -> dict[str, Slot]:
     """Every tensor that a skeleton needs."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     if is_tied(model):  # Whichever of the two comes first, the embedding is the one that is saved
-        head, embedding = (module_name(model, t) for t in (model.get_output_embeddings(), model.get_input_embeddings()))
-        unique = unique - {f"{head}.weight"} | {f"{embedding}.weight"}
+        head = module_name(model, model.get_output_embeddings())
+        embedding = module_name(model, model.get_input_embeddings())
+        unique.discard(f"{head}.weight")
+        unique.add(f"{embedding}.weight")
     slots = {name: Slot(tuple(tensor.shape)) for name, tensor in model.state_dict().items() if name in unique}
     for name in block_linears(model):
         module = model.get_submodule(name)
-        slots[f"{name}.weight"] = Slot(tuple(module.weight.shape), True, isinstance(module, Conv1D))
+        slots[f"{name}.weight"] = Slot(
+            tuple(module.weight.shape), quantized=True, transposed=isinstance(module, Conv1D)
+        )
     for prefix, experts in block_experts(model).items():
         for name, weight in expert_weights(experts).items():
-            slots[f"{prefix}.{name}"] = Slot(tuple(weight.shape), True, inputs_first(experts))
+            slots[f"{prefix}.{name}"] = Slot(tuple(weight.shape), quantized=True, transposed=inputs_first(experts))
     return slots
 
 
@@ -126,7 +132,9 @@ def module_name(model: nn.Module, module: nn.Module) -> str:
 
 def table_names(model: PreTrainedModel) -> list[str]:
     """The names of a skeleton's embedding and, unless it is tied, its head."""
-    tables = [model.get_input_embeddings()] + ([] if is_tied(model) else [model.get_output_embeddings()])
+    tables = [model.get_input_embeddings()]
+    if not is_tied(model):
+        tables.append(model.get_output_embeddings())
     return [module_name(model, table) for table in tables]
 
 # %% ../../nbs/model/01_skeleton.ipynb #48068943

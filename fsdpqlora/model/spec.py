@@ -37,7 +37,7 @@ class ModelSpec:
     whole: list[str] = field(default_factory=list)  # Modules whose own weights are trained; "" is the model
     order: list[int] = field(default_factory=list)  # LLaMA-Pro: the original block that each block comes from
     vocabulary: int | None = None  # Rows of the embedding and the head, if an adapter brings its own
-    pictures: bool = False  # Load the vision tower. LLaVA's always is
+    pictures: bool = False  # Whether to load the vision tower. LLaVA's is always loaded
 
     @property
     def is_full(self) -> bool:
@@ -45,12 +45,15 @@ class ModelSpec:
 
     def trains(self, name: str) -> bool:
         """Whether the model's own tensor `name` is trained."""
-        return not in_tower(name) if self.is_full else name.startswith(tuple(f"{module}." for module in self.whole))
+        if self.is_full:
+            return not in_tower(name)
+        return name.startswith(tuple(f"{module}." for module in self.whole))
 
     def skeleton(self, folder: Path) -> PreTrainedModel:
         """The skeleton of what is trained. As in PEFT, training a tied table beside frozen blocks unties it."""
         model = skeleton(folder, self.order, self.vocabulary)
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
         if is_tied(model) and any(module_name(model, table) in self.whole for table in (head, embedding)):
             head.weight = nn.Parameter(torch.empty_like(embedding.weight), requires_grad=False)
         return model
@@ -60,7 +63,9 @@ class ModelSpec:
         if not self.order or not name.startswith(f"{blocks}."):
             return name, False
         number, _, rest = name.removeprefix(f"{blocks}.").partition(".")
-        return f"{blocks}.{self.order[int(number)]}.{rest}", self.order.index(self.order[int(number)]) != int(number)
+        original = self.order[int(number)]
+        is_new = self.order.index(original) != int(number)  # The first block that comes from an original is that one
+        return f"{blocks}.{original}.{rest}", is_new
 
 
 def loads_tower(config: Any, spec: ModelSpec) -> bool:
@@ -75,9 +80,10 @@ def blocks_name(model: nn.Module) -> str:
 # %% ../../nbs/model/08_spec.ipynb #3e33dcc0
 def formats_for(config: Config) -> list[str]:
     """The weight formats that serve `config`'s training type. The first is the one that we would make."""
-    if config.weight_format and config.weight_format not in (made := [n for n in FORMATS if n not in PUBLISHED]):
-        raise Refused(f"--weight_format cannot be {config.weight_format!r}. It takes: {', '.join(made)}.")
     if config.weight_format:
+        offered = [name for name in FORMATS if name not in PUBLISHED]
+        if config.weight_format not in offered:
+            raise Refused(f"--weight_format cannot be {config.weight_format!r}. It takes: {', '.join(offered)}.")
         return [config.weight_format]
     if config.train_type.startswith("hqq"):
         return [f"hqq{config.n_bits}"]
@@ -86,48 +92,61 @@ def formats_for(config: Config) -> list[str]:
 
 def format_of(folder: Path, config: Config) -> str:
     """The weight format of `config`'s training type, for the model in `folder`."""
-    if (saved := saved_format(folder)) and saved not in formats_for(config):
+    saved = saved_format(folder)
+    if saved and saved not in formats_for(config):
         raise Refused(f"{config.train_type} needs 16-bit weights, and these are 4-bit. Name the original.")
     return saved or formats_for(config)[0]
 
 # %% ../../nbs/model/08_spec.ipynb #4b8ddd1d
 def expanded_order(depth: int, rate: float) -> list[int]:
     """The original block behind each block, once `rate` times as many have been added."""
-    if not 0 < (added := int(depth * rate + 1e-9)) <= depth:
+    added = int(depth * rate + 1e-9)
+    if not 0 < added <= depth:
         raise Refused(f"--expansion_rate {rate} adds {added} blocks to {depth}. Use a rate from {1 / depth:.3g} to 1.")
-    return sorted([*range(depth), *[(number + 1) * (depth // added) - 1 for number in range(added)]])
+    spacing = depth // added
+    copied = [(number + 1) * spacing - 1 for number in range(added)]
+    return sorted([*range(depth), *copied])
 
 
 def expanded_tensors(path: str) -> dict[str, Tensor]:
     """The tensors of `--llama_pro_path`, mapped."""
-    if not (files := sorted(Path(path).expanduser().glob("*.safetensors"))):
+    files = sorted(Path(path).expanduser().glob("*.safetensors"))
+    if not files:
         typed = shlex.quote(str(path))
         raise Refused(f"--llama_pro_path {typed} has no safetensors files. Check the path, or use --expansion_rate.")
     return {name: tensor for file in files for name, tensor in map_file(file).items()}
 
 
 def _order_on_disk(path: str, model: PreTrainedModel) -> list[int]:
-    prefix, is_old = f"{blocks_name(model)}.", defaultdict[int, bool](bool)
+    prefix = f"{blocks_name(model)}."
+    is_old = defaultdict[int, bool](bool)
     for name, tensor in expanded_tensors(path).items():
         if name.startswith(prefix) and starts_at_zero(name):
-            is_old[int(name.removeprefix(prefix).partition(".")[0])] |= bool(tensor[:8].any())
+            block = int(name.removeprefix(prefix).partition(".")[0])
+            is_old[block] |= bool(tensor[:8].any())  # A new block's output projections are zero
     order = [count - 1 for count in accumulate(int(is_old[block]) for block in range(len(is_old)))]
-    if set(order) != set(range(depth := len(find_blocks(model)))) or len(order) == depth:
+    depth = len(find_blocks(model))
+    if set(order) != set(range(depth)) or len(order) == depth:
         raise Refused(f"{path} is not this model's {depth} blocks with new ones between them. Use --expansion_rate.")
     return order
 
 
 def _expansion(folder: Path, model: PreTrainedModel, config: Config) -> ModelSpec:
-    path, blocks, slots = config.llama_pro_path, blocks_name(model), slots_of(model)
+    path = config.llama_pro_path
+    blocks = blocks_name(model)
+    slots = slots_of(model)
     order = _order_on_disk(path, model) if path else expanded_order(len(find_blocks(model)), config.expansion_rate or 0)
-    spec = ModelSpec(whole=[f"{blocks}.{i}" for i in range(1, len(order)) if order[i] == order[i - 1]], order=order)
+    new_blocks = [f"{blocks}.{index}" for index in range(1, len(order)) if order[index] == order[index - 1]]
+    spec = ModelSpec(whole=new_blocks, order=order)
     grown = slots_of(spec.skeleton(folder))
+    # To change nothing at first, a new block must have an output to zero in its attention and another in its MLP
     zeroed = [
         name
         for name in grown
-        if name.startswith(f"{spec.whole[0]}.") and starts_at_zero(name) and grown[name].quantized
+        if name.startswith(f"{new_blocks[0]}.") and starts_at_zero(name) and grown[name].quantized
     ]
-    if len(zeroed) < 2 or any(slots.get(spec.source_block(name, blocks)[0]) != slot for name, slot in grown.items()):
+    copies_match = all(slots.get(spec.source_block(name, blocks)[0]) == slot for name, slot in grown.items())
+    if len(zeroed) < 2 or not copies_match:
         raise Refused(
             f"We cannot add blocks to the architecture {model.config.model_type!r}. Choose another --train_type."
         )
@@ -136,10 +155,20 @@ def _expansion(folder: Path, model: PreTrainedModel, config: Config) -> ModelSpe
 # %% ../../nbs/model/08_spec.ipynb #7c9c4665
 def with_adapter(format: str, adapter: AdapterConfig | None) -> ModelSpec:
     """The model spec that a PEFT config describes."""
-    fields = {key: value for key, value in (adapter or {}).items() if key != "vocab_size"}
-    return ModelSpec(
-        format, fields or None, fields.get("modules_to_save", []), vocabulary=(adapter or {}).get("vocab_size")
-    )
+    fields = dict(adapter or {})
+    vocabulary = fields.pop("vocab_size", None)
+    return ModelSpec(format, fields or None, fields.get("modules_to_save", []), vocabulary=vocabulary)
+
+
+def _also_trained(model: PreTrainedModel, config: Config) -> list[str]:
+    """The modules that are trained whole beside an adapter or new blocks: the tables, and LLaVA's projector."""
+    modules = []
+    if config.train_embeddings:
+        modules += [module_name(model, model.get_input_embeddings()), module_name(model, model.get_output_embeddings())]
+    if trains_projector(model.config):
+        projector = family_of(model.config).projector
+        modules += [name for name, _ in model.named_modules() if name.rpartition(".")[2] == projector]
+    return modules
 
 
 def new_spec(folder: Path, model: PreTrainedModel, config: Config, adapter: AdapterConfig | None = None) -> ModelSpec:
@@ -147,17 +176,13 @@ def new_spec(folder: Path, model: PreTrainedModel, config: Config, adapter: Adap
     format = format_of(folder, config)
     if config.train_type == "full":
         return ModelSpec(format, whole=[""])
-    tables = [module_name(model, table) for table in (model.get_input_embeddings(), model.get_output_embeddings())]
-    extra = tables * config.train_embeddings + [
-        name
-        for name, _ in model.named_modules()
-        if trains_projector(model.config) and name.rpartition(".")[2] == family_of(model.config).projector
-    ]
+    extra = _also_trained(model, config)
     if "llama_pro" in config.train_type:
         spec = _expansion(folder, model, config)
         return replace(spec, format=format, whole=spec.whole + extra)
     adapter = adapter or new_adapter(model, config)
-    saved = extra + [
-        name for name in adapter.get("modules_to_save", []) if not any(f"{name}.".startswith(f"{e}.") for e in extra)
-    ]
-    return with_adapter(format, adapter | ({"modules_to_save": saved} if saved else {}))
+    covered = tuple(f"{module}." for module in extra)
+    saved = extra + [name for name in adapter.get("modules_to_save", []) if not f"{name}.".startswith(covered)]
+    if saved:
+        adapter = adapter | {"modules_to_save": saved}
+    return with_adapter(format, adapter)

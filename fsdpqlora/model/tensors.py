@@ -33,8 +33,12 @@ class ModelTensors:
         was_tied: bool,  # In the original model
         trained: Values | None = None,  # Use these in place of what the model spec trains
     ) -> None:
-        self.spec, self.read_stored, self.trained = spec, read_stored, trained
-        self.slots, self.blocks, tables = slots_of(model), blocks_name(model), table_names(model)
+        self.spec = spec
+        self.read_stored = read_stored
+        self.trained = trained
+        self.slots = slots_of(model)
+        self.blocks = blocks_name(model)
+        tables = table_names(model)
         self.aliases = {f"{tables[-1]}.weight": f"{tables[0]}.weight"} if was_tied else {}
         self.parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
 
@@ -48,30 +52,32 @@ class ModelTensors:
 
     def read(self, name: str) -> Parts:
         """`codes` and any `scales`, or `values`, mapped."""
-        if not (self.trained and self.is_trained(name)):
-            parts = self.read_stored(self.stored_name(name))
-            if "codes" in parts and not self.slots[name].quantized:  # An earlier release quantized more routers
-                layer = QuantizedLinear(parts, self.slots[name].matrix, format=self.spec.format)
-                return {"values": torch.cat([rows for _, rows in layer.pieces(torch.empty(0))])}
-            is_resized = self.spec.vocabulary and "values" in parts and parts["values"].shape != self.slots[name].shape
-            return {"values": _resized(parts["values"], self.slots[name].shape[0])} if is_resized else parts
-        return as_parts(
-            self.trained(file_name(name), torch.empty(self.slots[name].shape, device="meta")), self.slots[name]
-        )
+        slot = self.slots[name]
+        if self.trained and self.is_trained(name):
+            return as_parts(self.trained(file_name(name), torch.empty(slot.shape, device="meta")), slot)
+        parts = self.read_stored(self.stored_name(name))
+        if "codes" in parts and not slot.quantized:  # An older store may hold a quantized router
+            layer = QuantizedLinear(parts, slot.matrix, format=self.spec.format)
+            return {"values": torch.cat([rows for _, rows in layer.pieces(torch.empty(0))])}
+        if self.spec.vocabulary and "values" in parts and parts["values"].shape != slot.shape:
+            return {"values": _resized(parts["values"], slot.shape[0])}
+        return parts
 
     def linear(self, name: str, bias: Tensor | None = None, shards: int = 1) -> QuantizedLinear:
         """A quantized tensor as a layer. The store's spare rows make every shard equal."""
         n_rows = group_count(math.prod(self.slots[name].shape))
-        rows = slice(n_rows + -n_rows % shards)
+        rows = slice(math.ceil(n_rows / shards) * shards)
         parts = {key: part if key == "columns" else part[rows] for key, part in self.read(name).items()}
         return QuantizedLinear(parts, self.slots[name].matrix, bias, self.spec.format)
 
     def initial(self, name: str) -> Tensor:
         """The whole tensor as training finds it."""
         slot = self.slots[name]
-        if self.spec.source_block(name, self.blocks)[1] and starts_at_zero(name):
+        _, in_new_block = self.spec.source_block(name, self.blocks)
+        if in_new_block and starts_at_zero(name):
             return torch.zeros(slot.shape)
-        if "values" in (parts := self.read(name)):
+        parts = self.read(name)
+        if "values" in parts:
             return parts["values"]
         if "scales" in parts:
             matrix = torch.cat([rows for _, rows in self.linear(name).pieces(torch.empty(0))])
@@ -88,7 +94,9 @@ def _resized(table: Tensor, n_rows: int) -> Tensor:
 
 def as_parts(tensor: Tensor, slot: Slot) -> Parts:
     """A whole tensor in the form that a `plain` store has."""
-    return quantize(tensor.mT if slot.transposed else tensor, "plain") if slot.quantized else {"values": tensor}
+    if not slot.quantized:
+        return {"values": tensor}
+    return quantize(tensor.mT if slot.transposed else tensor, "plain")
 
 
 def stored_tensors(

@@ -23,14 +23,14 @@ def untrained_tokens(table: Tensor, candidates: Iterable[int]) -> list[int]:
     """Those of `candidates` whose row is about zero, or points as another does."""
     tokens = list(candidates)
     directions = nn.functional.normalize(table[tokens].float(), dim=1)
-    alike = torch.zeros(len(tokens))
+    n_alike = torch.zeros(len(tokens))
     norms = []
     for piece in row_pieces(table):
         rows = piece.float()
         norms.append(rows.norm(dim=1))
-        alike += (directions @ rows.T > _SAME_DIRECTION * norms[-1]).sum(dim=1)
+        n_alike += (directions @ rows.T > _SAME_DIRECTION * norms[-1]).sum(dim=1)
     is_zero = table[tokens].float().norm(dim=1) < 0.01 * torch.cat(norms).median()
-    has_twin = alike > 1  # Each row is like itself
+    has_twin = n_alike > 1  # The count includes the row itself
     return [token for token, is_untrained in zip(tokens, is_zero | has_twin, strict=True) if is_untrained]
 
 # %% ../../nbs/model/03_vocabulary.ipynb #a26cfab7
@@ -45,31 +45,36 @@ class TokenRows(nn.Module):
 
 # %% ../../nbs/model/03_vocabulary.ipynb #065d65e4
 class Embedding(nn.Module):
-    """Looks rows up in a table that may be in another type, and on another device."""
+    """Looks rows up in a table that may be in another dtype, and on another device."""
 
     def __init__(self, original: nn.Embedding, table: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
         del original.weight
         original.padding_idx = None  # It matters only to gradients, and would point past the small table
-        self.lookup, self.weight, self.dtype = original, table, dtype
+        self.lookup = original
+        self.weight = table
+        self.dtype = dtype
         self.token_adapter: TokenRows | None = None
-        self.host_ids: Tensor | None = None  # The next ids, so that reading them back need not wait for the card
-        # Its device is the model's. The ids' may not be, since Llama 4 sends them to wherever the table is
+        self.host_ids: Tensor | None = None  # A host copy of the next call's ids, which saves a GPU sync
+        # This buffer tells us the model's device. The ids cannot, since Llama 4 sends them to wherever the table is
         self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)
 
     def _rows(self, ids: Tensor) -> Tensor:
         if self.weight.device == self.anchor.device:
             return self.weight[ids.reshape(-1)]
-        known, self.host_ids = self.host_ids, None
-        host_ids = known if known is not None and known.shape == ids.shape else ids.cpu()
+        host_ids = self.host_ids
+        self.host_ids = None
+        if host_ids is None or host_ids.shape != ids.shape:
+            host_ids = ids.cpu()
         return to_device(self.weight[host_ids.reshape(-1)], self.anchor.device)
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self._rows(ids).to(self.dtype)
         ids = ids.to(rows.device)
         if self.token_adapter and self.token_adapter.enabled:
-            trained, which = (ids.reshape(-1, 1) == self.token_adapter.tokens).max(dim=1)
-            rows = torch.where(trained[:, None], self.token_adapter.trainable_tokens_delta[which].to(self.dtype), rows)
+            is_trained, index = (ids.reshape(-1, 1) == self.token_adapter.tokens).max(dim=1)
+            delta = self.token_adapter.trainable_tokens_delta
+            rows = torch.where(is_trained[:, None], delta[index].to(self.dtype), rows)
         self.lookup.weight = rows
         try:
             return self.lookup(torch.arange(ids.numel(), device=ids.device).view_as(ids))
@@ -86,9 +91,11 @@ class Head(nn.Module):
 
     def __init__(self, table: Tensor | Embedding, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.tied_to = [table] if isinstance(table, Embedding) else []  # In a list, so that it is no child of ours
+        # The embedding is kept in a list, so that it does not become a submodule of the head
+        self.tied_to = [table] if isinstance(table, Embedding) else []
         self.is_trained = isinstance(table, nn.Parameter)
-        self.frozen, self.bias = None if self.tied_to or self.is_trained else table, bias
+        self.frozen = None if self.tied_to or self.is_trained else table
+        self.bias = bias
         # Some models cast their hidden states to `weight.dtype`, which must not be that of a mapped table
         self.weight = table if self.is_trained else torch.empty(0)
         self.token_adapter: TokenRows | None = None
@@ -98,7 +105,9 @@ class Head(nn.Module):
     @property
     def table(self) -> Tensor:
         """A row for each token."""
-        return self.tied_to[0].weight if self.tied_to else self.weight if self.is_trained else self.frozen
+        if self.tied_to:
+            return self.tied_to[0].weight
+        return self.weight if self.is_trained else self.frozen
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.stand_in is None:
@@ -108,7 +117,8 @@ class Head(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The real matmul. FSDP does not see this call, so the loss may make it as often as it likes."""
-        hidden, table = autocast_input(hidden), self.table
+        hidden = autocast_input(hidden)
+        table = self.table
         logits = hidden @ table.T if table.requires_grad else FrozenMatmul.apply(hidden, len(table), _table_rows, table)
         if self.token_adapter and self.token_adapter.enabled:
             trained = hidden @ self.token_adapter.trainable_tokens_delta.to(hidden.dtype).T

@@ -39,13 +39,15 @@ from ..weights.store import Store
 
 # %% ../../nbs/parallel/08_assembly.ipynb #da8b8e9c
 def _map_blocks(model: PreTrainedModel, tensors: ModelTensors, frozen: set[str], settings: Settings) -> None:
-    adapter, shards = tensors.spec.adapter or {"target_modules": []}, settings.frozen_shards
-    adapted, on_experts = targeted(model, adapter), targeted_experts(model, adapter)
+    adapter = tensors.spec.adapter or {"target_modules": []}
+    shards = settings.frozen_shards
+    adapted = targeted(model, adapter)
+    on_experts = targeted_experts(model, adapter)
     for name in block_linears(model):
         if f"{name}.weight" in frozen:
             layer = tensors.linear(f"{name}.weight", model.get_submodule(name).bias, shards)
             model.set_submodule(name, adapt(layer, adapter, name) if name in adapted else layer)
-            # Some models ask a Linear's weight for its dtype. One that reads its values fails, as it should
+            # Some models ask a Linear's weight for its dtype. It is empty, so that one that reads its values fails
             model.get_submodule(name).weight = torch.empty(0, dtype=compute_dtype(settings.precision))
     for name, experts in block_experts(model).items():
         if f"{name}.down_proj" in frozen:
@@ -66,21 +68,21 @@ def token_rows_by_table(tables: list[str], adapter: AdapterConfig) -> dict[str, 
 def _map_tables(
     model: PreTrainedModel, names: list[str], tensors: ModelTensors, frozen: set[str], settings: Settings
 ) -> None:
-    dtype, tables = compute_dtype(settings.precision), []
+    dtype = compute_dtype(settings.precision)
+    tables = []
     for name in names:
-        table = (
-            tensors.read(f"{name}.weight")["values"] if f"{name}.weight" in frozen else model.get_submodule(name).weight
-        )
-        resident = (
-            name == names[-1] or not settings.offloaded_blocks
-        )  # The head always; the embedding, if every block is
-        tables.append(
-            table.to(settings.device).to(dtype)
-            if settings.device != "cpu" and resident and not table.is_meta
-            else table
-        )
-    embedding, original = Embedding(model.get_input_embeddings(), tables[0], dtype), model.get_output_embeddings()
-    head = Head(tables[1] if tables[1:] else embedding, original.bias)
+        if f"{name}.weight" in frozen:
+            table = tensors.read(f"{name}.weight")["values"]
+        else:
+            table = model.get_submodule(name).weight
+        # The head always goes to the card. An untied embedding goes only if no block is offloaded
+        is_resident = name == names[-1] or not settings.offloaded_blocks
+        if settings.device != "cpu" and is_resident and not table.is_meta:
+            table = table.to(settings.device).to(dtype)
+        tables.append(table)
+    embedding = Embedding(model.get_input_embeddings(), tables[0], dtype)
+    original = model.get_output_embeddings()
+    head = Head(tables[1] if len(tables) > 1 else embedding, original.bias)
     model.set_submodule(module_name(model, original), head)
     model.set_submodule(names[0], embedding)
     for name, tokens in token_rows_by_table(names, tensors.spec.adapter or {}).items():
@@ -101,33 +103,41 @@ def _always_use_projector(model: PreTrainedModel) -> None:
         model.get_input_embeddings().register_forward_hook(touch)
 
 # %% ../../nbs/parallel/08_assembly.ipynb #a729aad8
-def _map_others(model: PreTrainedModel, tensors: ModelTensors, frozen: set[str], dtype: torch.dtype) -> None:
-    family, tables = family_of(model.config), table_names(model)
-    towers, in_float32 = set(() if loads_tower(model.config, tensors.spec) else family.towers), float32_modules(model)
-    for *path, last in [name.split(".") for name, _ in model.named_modules()]:
+def _drop_towers(model: PreTrainedModel, towers: set[str]) -> None:
+    for name in [name for name, _ in model.named_modules()]:
+        *path, last = name.split(".")
         if last in towers and towers.isdisjoint(path):
             setattr(model.get_submodule(".".join(path)), last, None)
+
+
+def _map_others(model: PreTrainedModel, tensors: ModelTensors, frozen: set[str], dtype: torch.dtype) -> None:
+    """Fill in every tensor but the frozen tables and quantized weights, which have layers of their own."""
+    family = family_of(model.config)
+    tables = table_names(model)
+    in_float32 = float32_modules(model)
+    unused_towers = set() if loads_tower(model.config, tensors.spec) else set(family.towers)
+    _drop_towers(model, unused_towers)
     for name, slot in tensors.slots.items():
-        owner, _, attribute = name.rpartition(".")
-        if (
-            towers & set(name.split("."))
-            or name in frozen
-            and (slot.quantized or name.removesuffix(".weight") in tables)
-        ):
+        if not unused_towers.isdisjoint(name.split(".")):
             continue
+        if name in frozen and (slot.quantized or name.removesuffix(".weight") in tables):
+            continue
+        owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
         if name not in frozen:
             setattr(module, attribute, trained_later(slot.shape, partial(tensors.initial, name)))
-        elif owner.rpartition(".")[2] in family.lookups:
-            model.set_submodule(owner, Embedding(module, tensors.read(name)["values"], dtype))
-        elif (value := tensors.read(name)["values"]).is_floating_point() and name in tensors.parameters:
-            # A CPU's LayerNorm takes float32 weights with any input, and bf16 ones only with bf16
-            own = (
-                torch.float32 if isinstance(module, nn.LayerNorm) or any(part in name for part in in_float32) else dtype
-            )
-            setattr(module, attribute, nn.Parameter(value.to(own), requires_grad=False))
+            continue
+        value = tensors.read(name)["values"]
+        if owner.rpartition(".")[2] in family.lookups:
+            model.set_submodule(owner, Embedding(module, value, dtype))
+        elif name in tensors.parameters:
+            if value.is_floating_point():
+                # A CPU's LayerNorm takes float32 weights with any input, and bf16 ones only with bf16
+                needs_float32 = isinstance(module, nn.LayerNorm) or any(part in name for part in in_float32)
+                value = value.to(torch.float32 if needs_float32 else dtype)
+            setattr(module, attribute, nn.Parameter(value, requires_grad=False))
         else:
-            setattr(module, attribute, nn.Parameter(value, False) if name in tensors.parameters else value)
+            setattr(module, attribute, value)
 
 # %% ../../nbs/parallel/08_assembly.ipynb #0f0059ea
 def mapped_model(store: Store, spec: ModelSpec, settings: Settings, trained: Values | None = None) -> PreTrainedModel:
@@ -140,8 +150,9 @@ def mapped_model(store: Store, spec: ModelSpec, settings: Settings, trained: Val
 def map_tensors(model: PreTrainedModel, tensors: ModelTensors, settings: Settings) -> None:
     """Put `tensors` into a skeleton."""
     frozen = {name for name in tensors.slots if tensors.trained or not tensors.is_trained(name)}
-    tables, head = table_names(model), model.get_output_embeddings()
-    biases = [name for name, one in model.named_parameters(remove_duplicate=False) if one is head.bias]
+    tables = table_names(model)
+    head = model.get_output_embeddings()
+    biases = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter is head.bias]
     _map_others(model, tensors, frozen, compute_dtype(settings.precision))
     for name in biases[1:]:  # BERT's head has its bias under two names
         model.get_submodule(name.rpartition(".")[0]).bias = model.get_parameter(biases[0])
@@ -151,28 +162,28 @@ def map_tensors(model: PreTrainedModel, tensors: ModelTensors, settings: Setting
 
 # %% ../../nbs/parallel/08_assembly.ipynb #064b9471
 def _only_loss_and_logits(model: nn.Module, inputs: Any, output: Any) -> Any:
-    # FSDP hooks every output that needs a gradient, and a picture's features are among them on some ranks only
+    # FSDP hooks every output that needs a gradient. Only some ranks' outputs have an image's features, so drop those
     return type(output)(loss=output.loss, logits=output.logits) if torch.is_grad_enabled() else output
 
 
 def assemble(
     store: Store,
     spec: ModelSpec,
-    values: Values,  # Of what is trained: fresh or saved
+    values: Values,  # The trained parameters' values: fresh or saved
     settings: Settings,
     pack: bool = True,  # Use packed attention, if the model can
     training: bool = True,
-    notify: Callable[[str], None] | None = None,  # Hears if compiling fails
+    notify: Callable[[str], None] | None = None,  # Called if compiling fails
 ) -> PreTrainedModel:
     """This rank's part of the model. Every rank must call this."""
     model = mapped_model(store, spec, settings, None if training else values)
-    choose_attention(
-        model, pack and not spec.pictures and can_pack(model), flash="attention" not in settings.plain_paths
-    )
+    packed = pack and not spec.pictures and can_pack(model)
+    choose_attention(model, packed, flash="attention" not in settings.plain_paths)
     names = list(find_blocks(model))
     offloads_training = training and any(spec.trains(f"{names[index]}.") for index in settings.offloaded(len(names)))
     model.register_forward_hook(_only_loss_and_logits)
-    from_all_ranks(None)  # Another machine may still be building its store, for longer than a new group would wait
+    # Wait for all ranks first: another machine may be building its store for longer than a new process group waits
+    from_all_ranks(None)
     apply_policy(model, values, settings, make_mesh(settings, offloads_training), notify)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta:

@@ -59,13 +59,15 @@ def _is_one_graph(model: nn.Module, block: nn.Module, settings: Settings) -> boo
 # %% ../../nbs/parallel/06_blocks.ipynb #1090588d
 def _wrap_block(model: nn.Module, block: nn.Module, kept: str, settings: Settings, run: Callable[..., Any]) -> None:
     is_compiled = run is not run_keeping
-    is_whole = is_compiled and _is_one_graph(model, block, settings)
-    block.forward = partial(run if is_whole else run_keeping, kept, block)
+    compiles_whole_block = is_compiled and _is_one_graph(model, block, settings)
+    block.forward = partial(run if compiles_whole_block else run_keeping, kept, block)
     norms = rms_norms(block)
-    if settings.mlp_tile and (mlp := dense_mlp(block)):
-        for module in (mlp, *norms):  # A norm's float32 temporaries would be the peak otherwise
+    mlp = dense_mlp(block) if settings.mlp_tile else None
+    if mlp:
+        for module in (mlp, *norms):  # The norms are tiled too, or their float32 temporaries would be the peak
             module.forward = partial(run_in_tiles, settings.mlp_tile, run, module)
-    elif is_compiled and not is_whole and kept in ("all", "input"):  # The other two need to see every op
+    elif is_compiled and not compiles_whole_block and kept in ("all", "input"):
+        # Selective checkpointing ("matmuls", "attention") must see every op, so its norms are not compiled
         for norm in norms:
             norm.forward = partial(run, "all", norm)
 
@@ -81,7 +83,7 @@ def choose_matmuls(model: nn.Module, settings: Settings, few_tokens: bool = Fals
 
 
 def wrap_blocks(model: nn.Module, settings: Settings, notify: Callable[[str], None] | None = None) -> None:
-    """Set up checkpointing, tiling, compiling and activation offload. `notify` hears if compiling fails."""
+    """Set up checkpointing, tiling, compiling and activation offload. `notify` is called if compiling fails."""
 
     def on_failure(reason: str) -> None:
         (notify or warn)(f"torch.compile failed, so the run goes on without it: {reason}")
@@ -90,12 +92,15 @@ def wrap_blocks(model: nn.Module, settings: Settings, notify: Callable[[str], No
     run = Compiled(on_failure) if settings.compile else run_keeping
     choose_matmuls(model, settings)
     for index, block in enumerate(blocks):
-        _wrap_block(model, block, "input" if index < settings.recomputed_blocks else settings.kept, settings, run)
-    offloading = blocks[: settings.recomputed_blocks or None] if settings.offload_activations else []
+        kept = "input" if index < settings.recomputed_blocks else settings.kept
+        _wrap_block(model, block, kept, settings, run)
+    if not settings.offload_activations:
+        return
+    offloading = blocks[: settings.recomputed_blocks] if settings.recomputed_blocks else blocks
     if "offload" in settings.plain_paths:
         for block in offloading:
             checkpoint_plainly(block, recompute=False, offload=True)
-    elif offloading:
+    else:
         ActivationOffload(link_to(torch.device(settings.device)), settings.tokens_per_pass).add(offloading)
 
 # %% ../../nbs/parallel/06_blocks.ipynb #856731d3
@@ -105,17 +110,15 @@ def _touch(tensors: list[Tensor]) -> None:
 
 
 def mapped_rows(block: nn.Module, with_experts: bool = True) -> list[Tensor]:
-    """This rank's rows of a placed block that are still in the store, if they are many enough to matter."""
+    """This rank's rows of a placed block that are still mapped from the store, if they are large enough to matter."""
     rows = [local(parameter.detach()) for parameter in packed_parts(block, with_experts).values()]
     return [tensor for tensor in rows if tensor.is_cpu and tensor.nbytes >= 2**20]
 
 
 def follow_blocks(blocks: list[nn.Module], on_cpu: bool = True, with_experts: bool = True) -> None:
     """At each block, in both directions: send a heartbeat, read ahead, and after a large block trim a CPU's heap."""
-    rows, reader = (
-        {index: mapped_rows(block, with_experts) for index, block in enumerate(blocks)},
-        ThreadPoolExecutor(1),
-    )
+    rows = {index: mapped_rows(block, with_experts) for index, block in enumerate(blocks)}
+    reader = ThreadPoolExecutor(1)
     trims = on_cpu and sum(parameter.nbytes for parameter in blocks[0].parameters()) > HEAP_LIMIT
 
     def reached(upcoming: int, *_: Any) -> None:

@@ -34,8 +34,6 @@ class ReduceInPlace(_InPlace):
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
     ) -> None:
         dist.all_reduce(input_tensor, group=group)
-        torch.div(
-            input_tensor.view(group.size(), -1)[group.rank()],
-            group.size() if op == dist.ReduceOp.AVG else 1,
-            out=output_tensor,
-        )
+        own_part = input_tensor.view(group.size(), -1)[group.rank()]
+        divisor = group.size() if op == dist.ReduceOp.AVG else 1
+        torch.div(own_part, divisor, out=output_tensor)

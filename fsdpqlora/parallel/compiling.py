@@ -22,19 +22,23 @@ from ..ranks import heartbeat
 def _mark_varying(hidden: Tensor, arguments: Any) -> None:
     for leaf in tree_leaves((hidden, arguments)):
         if isinstance(leaf, Tensor) and leaf.ndim > 1 and leaf.shape[:2] == hidden.shape[:2]:
-            for dim in (0, 1):  # A size of 1 is never left open, so a packed micro-batch varies only in length
+            for dim in (
+                0,
+                1,
+            ):  # The compiler treats a size of 1 as fixed, so a packed micro-batch varies only in length
                 mark_dynamic(leaf, dim)
-        elif hasattr(leaf, "host_offsets"):
+        elif hasattr(leaf, "host_offsets"):  # An `ExampleBounds`
             for tensor in (leaf.offsets, leaf.host_offsets, *(leaf.sharing or ())):
                 mark_dynamic(tensor, 0)
 
 # %% ../../nbs/parallel/05_compiling.ipynb #7591c477
 class Compiled:
-    """`run_keeping` through `torch.compile`. If that fails, `on_failure` hears why, once."""
+    """`run_keeping` through `torch.compile`. If that fails, it calls `on_failure` once and goes on eagerly."""
 
     def __init__(self, on_failure: Callable[[str], None]) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(home() / "compiled")
-        # Dropout draws what it would eagerly. A pool of compiling processes would hold gigabytes to the run's end
+        # `fallback_random` makes dropout draw the same numbers as it would eagerly. One thread compiles, because a
+        # pool of processes would hold gigabytes until the run ends
         options = {"fallback_random": True, "compile_threads": 1}
         self.run = torch.compile(run_keeping, fullgraph=True, dynamic=False, options=options)
         self.on_failure = on_failure
@@ -43,8 +47,8 @@ class Compiled:
     def __call__(self, kept: str, module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.run is None or not torch.is_grad_enabled():
             return run_keeping(kept, module, hidden, *args, **kwargs)
-        # The first block's input needs no gradient, which would earn it a graph of its own
-        hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+        if not hidden.requires_grad:  # The first block's input needs no gradient, and would get a graph of its own
+            hidden = hidden.detach().requires_grad_()
         _mark_varying(hidden, (args, kwargs))
         try:
             with compiler_settings():

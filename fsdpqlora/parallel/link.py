@@ -21,14 +21,15 @@ class Link:
     """Copies that run in order, beside the computation. On a CPU, a thread plays the side stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.thread = device, ThreadPoolExecutor(1)
+        self.device = device
+        self.thread = ThreadPoolExecutor(1)
 
     def host_buffer(self, n_bytes: int) -> Tensor:
         """Bytes that the link can copy from and to."""
         return torch.empty(n_bytes, dtype=torch.uint8)
 
     def computed(self) -> Any:
-        """An event for the computation that has been issued so far. A CPU has finished it already."""
+        """An event for the computation that has been issued so far. A CPU has finished it already, and needs none."""
 
     def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
         """Start a copy once the event `after` has passed, and return the event of its end."""
@@ -58,7 +59,7 @@ class CudaLink(Link):
         return buffer
 
     def _unpin(self, address: int, pages: mmap.mmap) -> None:
-        """`pages` is an argument so that it is still mapped."""
+        """Unpin a buffer once its copies have ended. Taking `pages` as an argument keeps it mapped until then."""
         self.stream.synchronize()
         devices.unpin(address)
 

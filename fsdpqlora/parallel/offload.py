@@ -29,7 +29,9 @@ class _Offloaded:
 
     def __init__(self, tensor: Tensor, buffer: Tensor, link: Link, free: list[Tensor]) -> None:
         self.tensor: Tensor | None = tensor.detach()
-        self.buffer, self.link, self.free = buffer, link, free
+        self.buffer = buffer
+        self.link = link
+        self.free = free
         self.allocate = partial(
             torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         )
@@ -66,15 +68,19 @@ class ActivationOffload:
     """Offloads what some blocks save, for micro-batches of up to `most_tokens`."""
 
     def __init__(self, link: Link, most_tokens: int) -> None:
-        self.link, self.most_tokens = link, most_tokens
+        self.link = link
+        self.most_tokens = most_tokens
         self.free: list[Tensor] = []
         self.saved: list[list[_Offloaded]] = []  # By block, for those that the backward pass has not reached
 
     def _offload(self, tensor: Tensor, tokens: int) -> _Offloaded:
+        """Start to copy `tensor` into the smallest free buffer that holds it, or into a new one."""
         self.free.sort(key=len)
-        index = next((index for index, buffer in enumerate(self.free) if len(buffer) >= tensor.nbytes), None)
-        largest = math.ceil(tensor.nbytes * max(1, self.most_tokens / tokens))
-        buffer = self.link.host_buffer(largest) if index is None else self.free.pop(index)
+        for index, buffer in enumerate(self.free):
+            if len(buffer) >= tensor.nbytes:
+                return _Offloaded(tensor, self.free.pop(index), self.link, self.free)
+        bytes_at_most_tokens = math.ceil(tensor.nbytes * max(1, self.most_tokens / tokens))
+        buffer = self.link.host_buffer(bytes_at_most_tokens)
         return _Offloaded(tensor, buffer, self.link, self.free)
 
     def _forward(
@@ -83,8 +89,9 @@ class ActivationOffload:
         if not torch.is_grad_enabled():
             return forward(hidden, *args, **kwargs)
         shared = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        staying, tokens = set(map(_storage, (*block.parameters(), *shared))), hidden.shape[:-1].numel()
-        moved: dict[tuple, _Offloaded] = {}
+        staying = {_storage(tensor) for tensor in (*block.parameters(), *shared)}
+        tokens = hidden.shape[:-1].numel()
+        moved: dict[tuple, _Offloaded] = {}  # By view, so that a tensor that is saved twice is copied once
 
         def pack(tensor: Tensor) -> Any:
             is_activation = tensor.device == hidden.device and tensor.is_floating_point() and tensor.numel() >= tokens
@@ -95,18 +102,24 @@ class ActivationOffload:
                 moved[key] = self._offload(tensor, tokens)
             return moved[key]
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x if isinstance(x, Tensor) else x.get()):
+        def unpack(packed: Tensor | _Offloaded) -> Tensor:
+            return packed if isinstance(packed, Tensor) else packed.get()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             output = forward(hidden, *args, **kwargs)
         self.saved[index:] = [list(moved.values())]
-        moved.clear()  # Autograd keeps `pack` for as long as any tensor that it packed
-        for offloaded in self.saved[index - 1] if index else ():
-            offloaded.release()
+        moved.clear()  # Autograd keeps `pack`, and so `moved`, alive for as long as any tensor that it packed
+        if index > 0:  # The previous block's copies have had this block's time to finish
+            for offloaded in self.saved[index - 1]:
+                offloaded.release()
         return output
 
     def _backward(self, index: int) -> None:
+        """The backward pass has reached block `index`, so prefetch what the block before it saved."""
         del self.saved[index:]
-        for offloaded in self.saved[-1] if self.saved else ():
-            offloaded.prefetch()
+        if self.saved:
+            for offloaded in self.saved[-1]:
+                offloaded.prefetch()
 
     def add(self, blocks: list[nn.Module]) -> None:
         """Offload what these blocks save. They must run in this order."""

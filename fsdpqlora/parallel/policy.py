@@ -31,7 +31,7 @@ from ..ranks import compute_dtype, heartbeat, rank_count
 # %% ../../nbs/parallel/07_policy.ipynb #dbf4c735
 def owned_rows(n_rows: int, rank: int, world_size: int) -> slice:
     """The rows that `rank` holds."""
-    share = -(-n_rows // world_size)
+    share = (n_rows + world_size - 1) // world_size
     return slice(min(rank * share, n_rows), min((rank + 1) * share, n_rows))
 
 # %% ../../nbs/parallel/07_policy.ipynb #f17f8ba1
@@ -47,19 +47,21 @@ def make_mesh(settings: Settings, offloads_training: bool = False) -> DeviceMesh
 
 def own_rows(tensor: Tensor, mesh: DeviceMesh | None) -> Tensor:
     """This rank's rows. Shards lie along the mesh's last dimension."""
-    return (
-        tensor if mesh is None else tensor[owned_rows(len(tensor), mesh.get_local_rank(mesh.ndim - 1), mesh.shape[-1])]
-    )
+    if mesh is None:
+        return tensor
+    return tensor[owned_rows(len(tensor), mesh.get_local_rank(mesh.ndim - 1), mesh.shape[-1])]
 
 # %% ../../nbs/parallel/07_policy.ipynb #ba6bf833
 def _take_members(module: nn.Module, device: torch.device, placed: set[nn.Module]) -> dict[str, nn.Parameter]:
     """Move the small frozen tensors to `device`, and swap the others for meta ones."""
     members = {}
-    for owner_name, owner in module.named_modules(memo=placed):  # Which skips those, and adds the ones that it visits
+    # `named_modules` skips the modules in `memo`, and adds those that it visits, so none is placed twice
+    for owner_name, owner in module.named_modules(memo=placed):
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to(device))
         for name, parameter in list(owner.named_parameters(recurse=False)):
-            if is_member := parameter.requires_grad or is_packed_part(name):
+            is_member = parameter.requires_grad or is_packed_part(name)
+            if is_member:
                 members[f"{owner_name}.{name}".lstrip(".")] = parameter
             setattr(owner, name, nn.Parameter(parameter.to("meta" if is_member else device), parameter.requires_grad))
     return members
@@ -75,8 +77,10 @@ def _shard(module: nn.Module, names: set[str], mesh: DeviceMesh, reshard: bool, 
 
 
 def _training_policies(dtype: torch.dtype, offload: bool) -> dict[str, Any]:
-    precision = {"mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)}
-    return precision | ({"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offload else {})
+    policies = {"mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)}
+    if offload:
+        policies["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
+    return policies
 
 # %% ../../nbs/parallel/07_policy.ipynb #59ec97be
 @dataclass
@@ -86,29 +90,33 @@ class Placement:
     values: Values  # Gives each trained parameter's first value, by name
     device: torch.device
     mesh: DeviceMesh | None = None  # Without one, nothing is sharded
-    dtype: torch.dtype = torch.float32  # Of matmuls
+    dtype: torch.dtype = torch.float32  # The dtype of matmuls
     shard_frozen: bool = True  # If not, only what is trained is sharded
     placed: set[nn.Module] = field(default_factory=set)  # Modules that an earlier group has placed
 
     def place(self, module: nn.Module, prefix: str, offload: bool = False, reshard: bool = True) -> None:
         """Place the module named `prefix`. With `offload`, its frozen weights stay on the host."""
-        members, sharded = _take_members(module, self.device, self.placed), set()
+        members = _take_members(module, self.device, self.placed)
+        sharded = set()
         has_codes = any(map(is_packed_part, members))
         if self.mesh is not None:
             shard_frozen = self.shard_frozen and self.mesh.shape[-1] > 1
             sharded = {name for name, parameter in members.items() if parameter.requires_grad or shard_frozen}
-            # Mixed precision would cast the packed bytes to floats
-            _shard(module, sharded, self.mesh, reshard, **{} if has_codes else _training_policies(self.dtype, offload))
+            # A group with codes gets no mixed precision, which would cast the packed bytes to floats
+            policies = {} if has_codes else _training_policies(self.dtype, offload)
+            _shard(module, sharded, self.mesh, reshard, **policies)
         state = {}
         for name, parameter in members.items():
-            on_host = offload and not (parameter.requires_grad and has_codes)  # An adapter is always on the device
+            is_adapter = parameter.requires_grad and has_codes
+            on_host = offload and not is_adapter  # An adapter is small, so it is always on the device
             rows = self._rows(f"{prefix}.{name}".lstrip("."), parameter, name in sharded, on_host)
             state[name] = as_shard(rows, module.get_parameter(name)) if name in sharded else rows
         module.load_state_dict(state, strict=False, assign=True)
 
     def _rows(self, name: str, parameter: nn.Parameter, is_sharded: bool, on_host: bool) -> Tensor:
         whole = self.values(file_name(name), parameter) if parameter.requires_grad else parameter.data
-        rows, device = own_rows(whole, self.mesh if is_sharded else None), "cpu" if on_host else self.device
+        rows = own_rows(whole, self.mesh if is_sharded else None)
+        device = "cpu" if on_host else self.device
         if parameter.requires_grad:
             return rows.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
         return rows.to(device)
@@ -123,18 +131,23 @@ def stream_blocks(blocks: list[nn.Module], settings: Settings, device: torch.dev
 # %% ../../nbs/parallel/07_policy.ipynb #9132235a
 def apply_policy(
     model: nn.Module,  # Any model with a list of blocks
-    values: Values | None = None,  # Of the trained parameters; by default, those that they have
+    values: Values | None = None,  # The trained parameters' first values; by default, those that they have
     settings: Settings | None = None,  # By default, shard everything over all ranks
     mesh: DeviceMesh | None = None,  # With `settings`, the mesh to shard over, if any
-    notify: Callable[[str], None] | None = None,  # Hears if compiling fails
+    notify: Callable[[str], None] | None = None,  # Called if compiling fails
     **choices: Any,  # Fields of `Settings` to change, such as `recomputed_blocks` or `weight_source`
 ) -> None:
     """Shard, place and wrap a model's blocks. Every rank must call this."""
-    usual = Settings("cuda" if card_count() else "cpu", rank_count()) if settings is None else settings
-    chosen, blocks = replace(usual, **choices), find_blocks(model)
-    mesh, device = make_mesh(chosen) if settings is None else mesh, torch.device(chosen.device)
-    gathers, offloaded = chosen.weight_source == "gathered", chosen.offloaded(len(blocks))
-    placement = Placement(values or fresh_values(0), device, mesh, compute_dtype(chosen.precision), gathers)
+    if settings is None:
+        chosen = replace(Settings("cuda" if card_count() else "cpu", rank_count()), **choices)
+        mesh = make_mesh(chosen)
+    else:
+        chosen = replace(settings, **choices)
+    blocks = find_blocks(model)
+    device = torch.device(chosen.device)
+    offloaded = chosen.offloaded(len(blocks))
+    shard_frozen = chosen.weight_source == "gathered"
+    placement = Placement(values or fresh_values(0), device, mesh, compute_dtype(chosen.precision), shard_frozen)
 
     wrap_blocks(model, chosen, notify)
     for index, (name, block) in enumerate(blocks.items()):

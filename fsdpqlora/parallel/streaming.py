@@ -6,6 +6,7 @@
 __all__ = ['RING_BUFFERS', 'RING_BUFFER_BYTES', 'Ring', 'is_packed_part', 'packed_parts', 'before_backward', 'WeightStream']
 
 # %% ../../nbs/parallel/02_streaming.ipynb #8f801c6b
+import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -18,24 +19,30 @@ from torch import Tensor, nn
 from .link import Link
 
 # %% ../../nbs/parallel/02_streaming.ipynb #fd1d31fa
-RING_BUFFERS, RING_BUFFER_BYTES = 4, 2**25
+RING_BUFFERS = 4
+RING_BUFFER_BYTES = 2**25
 
 
 class Ring:
     """Sends pageable bytes over a link. Only one thread may use it."""
 
     def __init__(self, link: Link, buffer_bytes: int) -> None:
-        self.link, self.buffer_bytes = link, buffer_bytes
+        self.link = link
+        self.buffer_bytes = buffer_bytes
         self.buffers = deque[tuple[Tensor, Any]]((link.host_buffer(buffer_bytes), None) for _ in range(RING_BUFFERS))
 
     def send(self, target: Tensor, parts: dict[int, Tensor], after: Any) -> Any:
         """Fill `target` with `parts`, each at its offset, once the event `after` has passed. Returns its end event."""
         for start in range(0, len(target), self.buffer_bytes):
-            stop, (buffer, copied) = min(start + self.buffer_bytes, len(target)), self.buffers.popleft()
+            stop = min(start + self.buffer_bytes, len(target))
+            buffer, copied = self.buffers.popleft()
             if copied is not None:
                 self.link.finish(copied)
             for offset, part in parts.items():
-                if (first := max(start, offset)) < (last := min(stop, offset + len(part))):
+                # Copy the bytes of this part that fall between `start` and `stop`
+                first = max(start, offset)
+                last = min(stop, offset + len(part))
+                if first < last:
                     buffer[first - start : last - start] = part[first - offset : last - offset]
             copied = self.link.copy(target[start:stop], buffer[: stop - start], after)
             self.buffers.append((buffer, copied))
@@ -69,43 +76,50 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _offsets(tensors: list[Tensor]) -> list[int]:
-    """Where each starts in a slot, and the last ends. Kernels want their inputs aligned."""
-    return [0, *accumulate(tensor.nbytes + -tensor.nbytes % 256 for tensor in tensors)]
+    """Where each tensor starts in a slot, and where the last ends. Kernels want inputs aligned to 256 bytes."""
+    return [0, *accumulate(math.ceil(tensor.nbytes / 256) * 256 for tensor in tensors)]
 
 # %% ../../nbs/parallel/02_streaming.ipynb #ea605b6b
 class WeightStream:
     """Takes over the mapped codes and scales of `blocks`, and brings each block's in when it is about to work."""
 
     def __init__(self, blocks: list[nn.Module], link: Link, with_experts: bool = True) -> None:
-        mapped = [{name: p.data for name, p in packed_parts(block, with_experts).items()} for block in blocks]
+        mapped = []
+        for block in blocks:
+            mapped.append({name: part.data for name, part in packed_parts(block, with_experts).items()})
         slot_bytes = max(_offsets(list(parts.values()))[-1] for parts in mapped)
-        self.link, self.ring, self.reader = link, Ring(link, min(RING_BUFFER_BYTES, slot_bytes)), ThreadPoolExecutor(1)
+        self.link = link
+        self.ring = Ring(link, min(RING_BUFFER_BYTES, slot_bytes))
+        self.reader = ThreadPoolExecutor(1)
         self.slots = [torch.empty(slot_bytes, dtype=torch.uint8, device=link.device) for _ in blocks[:2]]
         self.arrivals: dict[int, tuple[int, Future]] = {}  # By slot: the block that is in it, or on its way
         self.copies = [self._take_over(index, blocks[index], parts) for index, parts in enumerate(mapped)]
 
     def _take_over(self, index: int, block: nn.Module, parts: dict[str, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+        """Make the block's parts views of its slot. Returns the arguments of `Ring.send` that fill the slot."""
+        slot = self.slots[index % 2]
         *starts, end = _offsets(list(parts.values()))
         for (name, part), start in zip(parts.items(), starts, strict=True):
-            place, (owner, _, attribute) = self.slots[index % 2][start : start + part.nbytes], name.rpartition(".")
-            view = nn.Parameter(place.view(part.dtype).view(part.shape), requires_grad=False)
-            setattr(block.get_submodule(owner), attribute, view)
+            view = slot[start : start + part.nbytes].view(part.dtype).view(part.shape)
+            owner, _, attribute = name.rpartition(".")
+            setattr(block.get_submodule(owner), attribute, nn.Parameter(view, requires_grad=False))
         block.register_forward_pre_hook(lambda *_: self._reach(index, index + 1))
         before_backward(block, partial(self._reach, index, index - 1))
-        return self.slots[index % 2][:end], dict(zip(starts, map(_as_bytes, parts.values()), strict=True))
+        return slot[:end], dict(zip(starts, map(_as_bytes, parts.values()), strict=True))
 
     def _request(self, index: int) -> Future:
-        if self.arrivals.get(index % 2, (None,))[0] != index:
-            self.arrivals[index % 2] = (
-                index,
-                self.reader.submit(self.ring.send, *self.copies[index], self.link.computed()),
-            )
-        return self.arrivals[index % 2][1]
+        """Start to copy a block into its slot, unless it is there or on its way."""
+        slot = index % 2
+        if slot not in self.arrivals or self.arrivals[slot][0] != index:
+            arrival = self.reader.submit(self.ring.send, *self.copies[index], self.link.computed())
+            self.arrivals[slot] = (index, arrival)
+        return self.arrivals[slot][1]
 
     def _reach(self, index: int, upcoming: int) -> None:
+        """Wait for block `index`, and prefetch block `upcoming` if it goes in the other slot."""
         arrival = self._request(index)
-        if not torch.is_grad_enabled() and upcoming == len(self.copies):  # No backward pass will follow
-            upcoming = 0
+        if not torch.is_grad_enabled() and upcoming == len(self.copies):
+            upcoming = 0  # No backward pass will follow, so the first block is next
         if 0 <= upcoming < len(self.copies) and upcoming % 2 != index % 2:
             self._request(upcoming)
         self.link.wait(arrival.result())
