@@ -43,7 +43,7 @@ class Base:
     checkpoint: Checkpoint
     size: ModelSize
     spec: ModelSpec
-    dtype: str  # Of the checkpoint
+    dtype: str  # The checkpoint's
     tables: list[str]  # The embedding's name, and the head's unless it is tied
     positions: int | None = None  # The most tokens that a table of learnt positions allows
     vision: Vision | None = None
@@ -57,10 +57,13 @@ class Base:
     def longest_context(self) -> int | None:
         """The most tokens that the model was made for."""
         text = self.original.config.get_text_config()
-        positions, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+        positions = getattr(text, "max_position_embeddings", None)
+        if not positions:
+            return positions
         # A config that stretches its rotary positions may still give the length from before that
-        stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or positions or 0)
-        return positions and max(positions, int(stretched))
+        rope = getattr(text, "rope_parameters", None) or {}
+        stretched = (rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or positions)
+        return max(positions, int(stretched))
 
     @cached_property
     def original(self) -> PreTrainedModel:
@@ -69,7 +72,7 @@ class Base:
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
-        """The same for what is trained, which may have more blocks, another vocabulary or an untied head."""
+        """The skeleton of what is trained, which may have more blocks, another vocabulary or an untied head."""
         return self.spec.skeleton(self.checkpoint.folder) if self.spec.whole or self.spec.vocabulary else self.original
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,7 +83,7 @@ class Base:
         return ensure_store(self.checkpoint, device, self.spec.format)
 
     def store_path(self) -> Path:
-        """Where that is or will be."""
+        """Where the model's store is or will be."""
         return store_path(self.checkpoint, self.spec.format)
 
     def with_pictures(self) -> "Base":
@@ -91,7 +94,7 @@ class Base:
         return replace(self, spec=spec, size=_measured(self.checkpoint.folder, self.skeleton, spec, self.dtype))
 
     def has_store(self) -> bool:
-        """Whether it is known to be whole."""
+        """Whether the model's store is known to be complete."""
         return is_whole(known_store(self.checkpoint, self.spec.format))
 
 # %% ../../nbs/base/02_opening.ipynb #3b4ce6bb
@@ -106,47 +109,52 @@ def _measured(folder: Path, model: PreTrainedModel, spec: ModelSpec, dtype: str)
     return measure_model(model, spec, 4 if dtype == "float32" else 2, skipped_modules(folder))
 
 
+def _learnt_positions(model: PreTrainedModel) -> int | None:
+    """How many positions the model has, if it learnt a table of them."""
+    tables = [
+        name for name, module in model.named_modules() if hasattr(module, "num_embeddings") and not in_tower(name)
+    ]
+    has_positions = any(re.search(r"pos|wpe", name.rpartition(".")[2]) for name in tables)
+    return getattr(model.config, "max_position_embeddings", None) if has_positions else None
+
+
+def _check_can_build_store(checkpoint: Checkpoint, model: PreTrainedModel, format: str) -> None:
+    if format.startswith("hqq"):
+        require("hqq", "HQQ")
+    weights_are_on_hub = checkpoint.revision and checkpoint.weight_files()
+    if not weights_are_on_hub:
+        names_on_disk(checkpoint, model)  # This refuses weights that do not match the config
+
+
 def open_base(
     config: Config,
-    spec: ModelSpec | None = None,  # None: a new one, as `config` describes
+    spec: ModelSpec | None = None,  # By default a new one, as `config` describes
     revision: str | None = None,
-    for_real: bool = True,
-    adapter: AdapterConfig | None = None,  # For a new model spec to continue
-    trains: bool = True,  # If not, a new model spec is only a weight format, and any `adapter`
+    for_real: bool = True,  # If false, the model is only planned for, so its weights need not be usable
+    adapter: AdapterConfig | None = None,  # An adapter for a new model spec to continue
+    trains: bool = True,  # If false, a new model spec is only a weight format, and any `adapter`
     store: str | None = None,  # The name of the store to use if the model is gone
-    weights: Path | None = None,  # Those of `adapter`, which may have resized the vocabulary
+    weights: Path | None = None,  # The weights of `adapter`, which may have resized the vocabulary
 ) -> Base:
     """The model that `config` names, checked as far as it can be without a download."""
-    checkpoint = open_model(config.model_name, revision, [spec.format] if spec else formats_for(config), store)
-    folder, model = checkpoint.folder, skeleton(checkpoint.folder)
-    if described := spec.adapter if spec else adapter:
-        check_fits(model, described)
+    formats = [spec.format] if spec else formats_for(config)
+    checkpoint = open_model(config.model_name, revision, formats, store)
+    folder = checkpoint.folder
+    model = skeleton(folder)
+    given_adapter = spec.adapter if spec else adapter
+    if given_adapter:
+        check_fits(model, given_adapter)
     if adapter and weights and adapter.get("modules_to_save"):
         adapter = adapter | {"vocab_size": saved_vocabulary(model, trained_tensors(weights))}
-    spec = spec or (
-        new_spec(folder, model, config, adapter) if trains else with_adapter(format_of(folder, config), adapter)
-    )
+    if spec is None:
+        spec = new_spec(folder, model, config, adapter) if trains else with_adapter(format_of(folder, config), adapter)
     if for_real and not is_whole(known_store(checkpoint, spec.format)):
-        if spec.format.startswith("hqq"):
-            require("hqq", "HQQ")
-        if not (checkpoint.revision and checkpoint.weight_files()):
-            names_on_disk(checkpoint, model)
+        _check_can_build_store(checkpoint, model, spec.format)
     saved = read_json(folder / "config.json")
     dtype = saved.get("dtype") or saved.get("torch_dtype") or "float32"
     if quantization_of(folder).get("desc_act") and block_experts(model):
         raise Refused("We cannot keep the codes of experts that were quantized with act-order. Name a copy without it.")
     size = _measured(folder, spec.skeleton(folder) if spec.whole else model, spec, dtype)
-    tables = [
-        name for name, module in model.named_modules() if hasattr(module, "num_embeddings") and not in_tower(name)
-    ]
-    has_positions = any(re.search(r"pos|wpe", name.rpartition(".")[2]) for name in tables)
-    positions = getattr(model.config, "max_position_embeddings", None) if has_positions else None
     return Base(
-        checkpoint,
-        size,
-        spec,
-        dtype,
-        table_names(model),
-        positions,
-        _vision(folder, model.config),
+        checkpoint, size, spec, dtype, table_names(model), _learnt_positions(model), _vision(folder, model.config)
     )

@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from torch import nn
 from transformers import PreTrainedModel
 
 from .trial import BlockUse, Trial, try_model
@@ -35,6 +36,7 @@ from fsdpqlora.model.families import (
 )
 from ..model.skeleton import slots_of, table_names
 from ..model.spec import ModelSpec, loads_tower
+from ..weights.store import Slot
 
 # %% ../../nbs/base/01_size.ipynb #3478f082
 @dataclass(frozen=True)
@@ -48,11 +50,11 @@ class ModelSize:
     cached: int  # Keys and values, per token and block
     packed: bool
     capped: bool  # Attention scores are capped, so they must exist in full
-    block_weights: int  # That a token passes through, in the mean block
+    block_weights: int  # The weights that a token passes through, in the mean block
     frozen_bytes: tuple[float, ...]  # Codes and scales, by block
-    trained_weights: tuple[int, ...]  # Trained whole, by block
-    trained_outside: tuple[int, ...]  # Trained whole outside the blocks: the head's group, and the root's
-    frozen_tables: int  # Of the embedding and head, how many are mapped
+    trained_weights: tuple[int, ...]  # The weights that are trained whole, by block
+    trained_outside: tuple[int, ...]  # The same outside the blocks: in the head's FSDP group, and in the root's
+    frozen_tables: int  # How many of the embedding and the head are frozen, and so mapped
     store_bytes: float
     quantizing_bytes: float  # What a rank holds while it builds the store
     weights: int  # In the whole model
@@ -62,16 +64,16 @@ class ModelSize:
     widest: int  # The most features of any Linear
     other_weights: int  # Frozen and not quantized: norms, biases, routers, a vision tower
     stored_width: int  # Bytes of a value in the checkpoint
-    kept: int  # Per token and block, in the compute type, besides what `trial` saw
+    kept: int  # Saved per token and block, in the compute dtype, besides what `trial` saw
     trial: Trial
-    kept_by_autocast: int  # As `kept`, and besides it: CUDA runs `pow` and LayerNorm in float32
+    kept_by_autocast: int  # More of the same on a GPU, where autocast runs `pow` and LayerNorm in float32
     adapter_features: int  # Inputs and outputs of all adapted Linears: an adapter has this times its rank
     adapter_inputs: int  # Inputs of the adapted Linears of one block
     attention: int = 0  # The features of all query heads
     mlp: int = 0  # The width of an MLP that can be tiled
     matmul_outputs: int = 0  # Per token and block
-    last_weights: int = 0  # Of a block's last matmul, if checkpointing need not repeat it
-    attention_share: float = 1  # Of the blocks, those that attend
+    last_weights: int = 0  # The weights of a block's last matmul, if checkpointing need not repeat it
+    attention_share: float = 1  # The share of the blocks that have attention
     quantized_weights: float = 0  # In the mean block, with all of its experts
     expert_adapter: int = 0  # The parameters of adapters on experts
     needs_flash: bool = False  # Without that kernel, attention's scores exist in full
@@ -99,126 +101,193 @@ class ModelSize:
         )
 
 # %% ../../nbs/base/01_size.ipynb #e2d59c20
+def _stored_bytes(name: str, slot: Slot, format: str, width: int, skipped: Sequence[str] | None) -> float:
+    """The size of a tensor in the store. `width` is the bytes of a value in the checkpoint."""
+    count = math.prod(slot.shape)
+    is_skipped = any(re.search(pattern, name.removesuffix(".weight")) for pattern in skipped or ())
+    if not slot.quantized or is_skipped:
+        return count * width
+    scale_width = width if skipped is None else 4  # A 4-bit checkpoint has float32 scales
+    return count * FORMATS[format].size(scale_width)
+
+
 def _weight_sizes(model: PreTrainedModel, spec: ModelSpec, width: int, skipped: Sequence[str] | None) -> dict[str, Any]:
-    slots, blocks = slots_of(model), {name: index for index, name in enumerate(find_blocks(model))}
-    tables, depth = [f"{name}.weight" for name in table_names(model)], next(iter(blocks)).count(".") + 1
-    frozen, trained, outside, other, stored = [0.0] * len(blocks), [0] * len(blocks), [0, 0], 0, 0.0
-    has_tower, lookups = loads_tower(model.config, spec), set(family_of(model.config).lookups)
+    slots = slots_of(model)
+    blocks = {name: index for index, name in enumerate(find_blocks(model))}
+    block_name_parts = next(iter(blocks)).count(".") + 1
+    tables = [f"{name}.weight" for name in table_names(model)]
+    has_tower = loads_tower(model.config, spec)
+    lookups = set(family_of(model.config).lookups)
+    frozen_bytes = [0.0] * len(blocks)
+    trained = [0] * len(blocks)
+    trained_in_head = trained_in_root = other_weights = 0
+    store_bytes = 0.0
     for name, slot in slots.items():
-        count, block = math.prod(slot.shape), blocks.get(".".join(name.split(".")[:depth]))
-        is_coded = slot.quantized and not any(re.search(part, name.removesuffix(".weight")) for part in skipped or ())
-        size = count * (FORMATS[spec.format].size(width if skipped is None else 4) if is_coded else width)
-        stored += size
+        count = math.prod(slot.shape)
+        block = blocks.get(".".join(name.split(".")[:block_name_parts]))
+        size = _stored_bytes(name, slot, spec.format, width, skipped)
+        store_bytes += size
         if spec.trains(name):
-            counts, index = (outside, name not in tables[1:]) if block is None else (trained, block)
-            counts[index] += count
+            if block is not None:
+                trained[block] += count
+            elif name in tables[1:]:
+                trained_in_head += count
+            else:
+                trained_in_root += count
         elif slot.quantized and block is not None:
-            frozen[block] += size
-        elif name not in tables and not lookups & set(name.split(".")) and (has_tower or not in_tower(name)):
-            other += count
-    shapes = [slot.shape for slot in slots.values() if slot.quantized]
-    largest = max(max(math.prod(shape[-2:]), min(GPU_RUN, math.prod(shape))) for shape in shapes)
-    scales = max(map(math.prod, shapes)) * (1 / 4 if spec.format in ("int4", "nvfp4") else width / 32)
+            frozen_bytes[block] += size
+        elif name not in tables and lookups.isdisjoint(name.split(".")) and (has_tower or not in_tower(name)):
+            other_weights += count
     return {
-        "frozen_bytes": tuple(frozen),
+        "frozen_bytes": tuple(frozen_bytes),
         "trained_weights": tuple(trained),
-        "trained_outside": tuple(outside),
+        "trained_outside": (trained_in_head, trained_in_root),
         "frozen_tables": sum(not spec.trains(name) for name in tables),
-        "other_weights": other,
-        "store_bytes": stored,
-        "largest_matrix": largest,
-        "quantized_weights": sum(map(math.prod, shapes)) / len(blocks),
-        # Copied codes and float32 scales. Outside bitsandbytes there are also the levels, as integers and in float32
-        "decoding_bytes": FORMATS[spec.format].size(6)
-        + 5 * spec.format.startswith("hqq")
-        + 6 * (spec.format in PUBLISHED)
-        if spec.format != "plain"
-        else width,
-        "quantizing_bytes": scales + 2**25 + 28 * largest * (not FORMATS[spec.format].piecewise),
+        "other_weights": other_weights,
+        "store_bytes": store_bytes,
         "weights": sum(math.prod(slot.shape) for slot in slots.values()),
     }
 
+# %% ../../nbs/base/01_size.ipynb #570db94f
+def _decoding_bytes(format: str, width: int) -> float:
+    """What decoding one weight takes on a GPU, besides the result."""
+    if format == "plain":
+        return width
+    n_bytes = FORMATS[format].size(6)  # The copied codes, and float32 scales
+    # Outside bitsandbytes there are also the levels, as integers and in float32
+    if format.startswith("hqq"):
+        n_bytes += 5
+    if format in PUBLISHED:
+        n_bytes += 6
+    return n_bytes
+
+
+def _quantized_sizes(model: PreTrainedModel, format: str, width: int) -> dict[str, Any]:
+    shapes = [slot.shape for slot in slots_of(model).values() if slot.quantized]
+    # Experts are decoded one at a time, or as many together as fit in `GPU_RUN` weights
+    largest = max(max(math.prod(shape[-2:]), min(GPU_RUN, math.prod(shape))) for shape in shapes)
+    scale_bytes_per_weight = 1 / 4 if format in ("int4", "nvfp4") else width / 32
+    quantizing_bytes = max(map(math.prod, shapes)) * scale_bytes_per_weight + 2**25
+    if not FORMATS[format].piecewise:
+        quantizing_bytes += 28 * largest
+    return {
+        "largest_matrix": largest,
+        "quantized_weights": sum(map(math.prod, shapes)) / len(find_blocks(model)),
+        "decoding_bytes": _decoding_bytes(format, width),
+        "quantizing_bytes": quantizing_bytes,
+    }
+
 # %% ../../nbs/base/01_size.ipynb #255654e2
-def _kept_besides(model: PreTrainedModel, spec: ModelSpec, outputs: int, mlp: int) -> dict[str, Any]:
-    hidden, block = model.get_input_embeddings().weight.shape[1], str(list(find_blocks(model).values())[-1])
-    kept = 2 * outputs * (spec.adapter or {}).get("use_dora", False)
-    kept += 2 * hidden * bool(spec.whole and not spec.adapter)  # A trained norm keeps its output too
-    return {"kept": kept, "kept_by_autocast": 2 * mlp * ("NewGELU" in block) + 3 * hidden * ("LayerNorm(" in block)}
+def _has_dora(spec: ModelSpec) -> bool:
+    return bool((spec.adapter or {}).get("use_dora"))
+
+
+def _kept_besides(model: PreTrainedModel, spec: ModelSpec, adapted_outputs: int, mlp: int) -> dict[str, Any]:
+    hidden = model.get_input_embeddings().weight.shape[1]
+    kept = 0
+    if _has_dora(spec):
+        kept += 2 * adapted_outputs
+    if spec.whole and not spec.adapter:  # A trained norm keeps its output too
+        kept += 2 * hidden
+    printed_block = str(list(find_blocks(model).values())[-1])
+    kept_by_autocast = 0
+    if "NewGELU" in printed_block:
+        kept_by_autocast += 2 * mlp
+    if "LayerNorm(" in printed_block:
+        kept_by_autocast += 3 * hidden
+    return {"kept": kept, "kept_by_autocast": kept_by_autocast}
 
 
 _WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 def _attention_sizes(model: PreTrainedModel, trial: Trial) -> dict[str, Any]:
-    configs = layer_configs(model.config.get_text_config())
-    heads, width = (
-        max(getattr(own, "num_attention_heads", 1) for own in configs),
-        head_width(model.config.get_text_config()),
-    )
+    layers = layer_configs(model.config.get_text_config())
+    heads = max(getattr(layer, "num_attention_heads", 1) for layer in layers)
+    key_heads = max(getattr(layer, "num_key_value_heads", None) or heads for layer in layers)
+    width = head_width(model.config.get_text_config())
     attends = [use.attends for use in trial.blocks]
+    has_sinks = any(hasattr(module, "sinks") for module in model.modules())
     return {
         "heads": heads,
         "attention": heads * width,
-        "cached": 2 * width * max(getattr(own, "num_key_value_heads", None) or heads for own in configs),
+        "cached": 2 * width * key_heads,
         "attention_share": sum(attends) / len(attends),
-        "window": min(getattr(own, name, None) or math.inf for own in configs for name in _WINDOWS),
+        "window": min(getattr(layer, name, None) or math.inf for layer in layers for name in _WINDOWS),
         "packed": trial.packed,
         "capped": caps_attention(model),
-        "needs_flash": any(attends) and not trial.packed or any(hasattr(one, "sinks") for one in model.modules()),
+        "needs_flash": (any(attends) and not trial.packed) or has_sinks,
     }
 
 
-def _picture_states(config: Any, spec: ModelSpec) -> int:
+def _vision_states(config: Any, spec: ModelSpec) -> int:
     """What a vision tower holds for each of the decoder's tokens. It keeps every layer's output at most."""
     if not loads_tower(config, spec):
         return 0
-    tower, merged = config.vision_config, getattr(config, "spatial_merge_size", 0)
-    patches = (merged or getattr(tower, "spatial_merge_size", 1)) ** 2
-    if family_of(config).pictures == "gemma3":
+    tower = config.vision_config
+    kind = family_of(config).pictures
+    if kind == "gemma3":
         patches = (tower.image_size // tower.patch_size) ** 2 // config.mm_tokens_per_image
-    depth = tower.num_hidden_layers if family_of(config).pictures in ("llava", "pixtral") else 6
+    else:
+        patches = (getattr(config, "spatial_merge_size", 0) or getattr(tower, "spatial_merge_size", 1)) ** 2
+    depth = tower.num_hidden_layers if kind in ("llava", "pixtral") else 6
     return (depth + 12) * getattr(tower, "embed_dim", tower.hidden_size) * patches
 
 # %% ../../nbs/base/01_size.ipynb #785ea5f6
-def _expert_sizes(model: PreTrainedModel, hidden: int) -> dict[str, Any]:
+def _expert_sizes(model: PreTrainedModel, spec: ModelSpec, hidden: int) -> dict[str, Any]:
     shapes = [experts.down_proj.shape for experts in block_experts(model).values()]
     count, *matrix = max(shapes, default=(0, 0, 0))
-    return {"experts": count, "expert_width": math.prod(matrix) // hidden}
+    adapter_weights = 0
+    for adapters in targeted_experts(model, spec.adapter or {}).values():
+        adapter_weights += sum(weight.numel() for adapter in adapters.values() for weight in adapter.parameters())
+    return {"experts": count, "expert_width": math.prod(matrix) // hidden, "expert_adapter": adapter_weights}
+
+
+def _needs_last_output(block: nn.Module, spec: ModelSpec, hidden: int) -> bool:
+    """Whether the backward pass needs the output of a block's last matmul, for a norm after it or for DoRA's gain."""
+    shapes = [weight.shape for name, weight in block.named_parameters() if name.endswith("weight")]
+    n_norms = shapes.count((hidden,))
+    return n_norms > 2 or _has_dora(spec)
 
 
 def measure_model(
     model: PreTrainedModel,  # The model spec's skeleton
     spec: ModelSpec,
-    stored_width: int = 2,
-    skipped: Sequence[str] | None = None,  # Of a 4-bit checkpoint: patterns for the modules that it left in 16 bits
+    stored_width: int = 2,  # The bytes of a value in the checkpoint
+    skipped: Sequence[str] | None = None,  # For a 4-bit checkpoint, patterns for the modules that it left in 16 bits
 ) -> ModelSize:
     """The sizes of a skeleton. One that fails its trial run is refused."""
-    trial, blocks, shapes = try_model(model, spec), list(find_blocks(model).values()), block_linears(model).values()
+    trial = try_model(model, spec)
+    blocks = list(find_blocks(model).values())
+    vocabulary, hidden = model.get_input_embeddings().weight.shape
+    shapes = block_linears(model).values()
     adapted = targeted(model, spec.adapter).values() if spec.adapter else ()
-    on_experts = [one for own in targeted_experts(model, spec.adapter or {}).values() for one in own.values()]
-    (vocabulary, hidden), mlp = model.get_input_embeddings().weight.shape, max(n_in for _, n_in in shapes)
-    norms = [weight.shape for name, weight in blocks[-1].named_parameters() if name.endswith("weight")]
-    needs_last_output = norms.count((hidden,)) > 2 or (spec.adapter or {}).get("use_dora")  # A norm follows, or a gain
-    is_dense, outputs = all(dense_mlp(block) is not None for block in blocks), max(use.outputs for use in trial.blocks)
+    mlp = max(n_in for _, n_in in shapes)
+    outputs = round(max(use.outputs for use in trial.blocks))
+    widest = max(map(max, shapes))
+    if block_experts(model):
+        widest = max(widest, outputs // 2)
+    is_dense = all(dense_mlp(block) is not None for block in blocks)
+    skips_last_matmul = is_dense and not _needs_last_output(blocks[-1], spec, hidden)
     return ModelSize(
         blocks=len(blocks),
         hidden=hidden,
         vocabulary=vocabulary,
         trial=trial,
         block_weights=round(np.mean([use.weights for use in trial.blocks])),
-        widest=max(*map(max, shapes), round(outputs) // 2 * bool(block_experts(model))),
+        widest=widest,
         stored_width=stored_width,
         adapter_features=sum(map(sum, adapted)),
         adapter_inputs=sum(n_in for _, n_in in adapted) // len(blocks),
-        expert_adapter=sum(weight.numel() for one in on_experts for weight in one.parameters()),
-        mlp=mlp * is_dense,
-        matmul_outputs=round(outputs),
-        last_weights=hidden * mlp * (is_dense and not needs_last_output),
-        picture=_picture_states(model.config, spec),
+        mlp=mlp if is_dense else 0,
+        matmul_outputs=outputs,
+        last_weights=hidden * mlp if skips_last_matmul else 0,
+        picture=_vision_states(model.config, spec),
         overflows_fp16=overflows_fp16(model.config),
-        has_dora=bool((spec.adapter or {}).get("use_dora")),
-        **_expert_sizes(model, hidden),
+        has_dora=_has_dora(spec),
+        **_expert_sizes(model, spec, hidden),
         **_kept_besides(model, spec, sum(n_out for n_out, _ in adapted) // len(blocks), mlp),
         **_attention_sizes(model, trial),
         **_weight_sizes(model, spec, stored_width, skipped),
+        **_quantized_sizes(model, spec.format, stored_width),
     )

@@ -38,17 +38,23 @@ from ..weights.linear import QuantizedLinear, autocast_input
 
 # %% ../../nbs/base/00_trial.ipynb #46ef0a57
 def _without_weights(skeleton: PreTrainedModel, spec: ModelSpec) -> PreTrainedModel:
-    model, state, slots = deepcopy(skeleton), skeleton.state_dict(), slots_of(skeleton)
+    model = deepcopy(skeleton)
+    state = skeleton.state_dict()
+    slots = slots_of(skeleton)
 
     def read(name: str) -> Parts:
         if slots[name].quantized:
             return {"codes": torch.empty(0)}
-        dtype = torch.bfloat16 if state[name].is_floating_point() else state[name].dtype
-        return {
-            "values": torch.full((), 0.01).to(dtype).expand(state[name].shape) if state[name].is_meta else state[name]
-        }
+        tensor = state[name]
+        if not tensor.is_meta:  # A buffer that the skeleton computed
+            return {"values": tensor}
+        dtype = torch.bfloat16 if tensor.is_floating_point() else tensor.dtype
+        return {"values": torch.full((), 0.01).to(dtype).expand(tensor.shape)}
 
-    adapter = spec.adapter and spec.adapter | {"target_modules": [], "trainable_token_indices": None}
+    # Only the experts keep their adapters. What a Linear's adapter saves is counted by `_Meter.matmul`
+    adapter: dict[str, Any] | None = None
+    if spec.adapter:
+        adapter = spec.adapter | {"target_modules": [], "trainable_token_indices": None}
     tensors = ModelTensors(model, ModelSpec(adapter=adapter), read, was_tied=False)
     map_tensors(model, tensors, Settings(precision="bf16"))
     for module in model.modules():
@@ -62,27 +68,39 @@ class _Meter:
     """Counts what the block that is running saves and multiplies."""
 
     def __init__(self) -> None:
-        self.counts, self.in_mlp = Counter[str](), False
+        self.counts = Counter[str]()
+        self.in_mlp = False
+        # For each saved tensor: its storage, its sizes, and a function that returns None once autograd has dropped it
         self.notes: list[tuple[StorageWeakRef, dict[str, int], Callable[[], Any]]] = []
 
     def save(self, tensor: Tensor, by_autograd: bool = False) -> Tensor:
         """Note a saved tensor, and return a stand-in for autograd to hold."""
-        n_bytes, is_half = tensor.untyped_storage().nbytes(), tensor.dtype == torch.bfloat16
-        sizes = {"values": n_bytes // 2, "mlp_values": n_bytes // 2 * self.in_mlp} if is_half else {"bytes": n_bytes}
-        held = weakref.ref(stand_in := torch.empty(0))
-        self.notes.append((StorageWeakRef(tensor.untyped_storage()), sizes, held if by_autograd else lambda: True))
+        n_bytes = tensor.untyped_storage().nbytes()
+        if tensor.dtype == torch.bfloat16:
+            n_values = n_bytes // 2
+            sizes = {"values": n_values, "mlp_values": n_values if self.in_mlp else 0}
+        else:
+            sizes = {"bytes": n_bytes}
+        stand_in = torch.empty(0)
+        held = weakref.ref(stand_in) if by_autograd else lambda: True
+        self.notes.append((StorageWeakRef(tensor.untyped_storage()), sizes, held))
         return stand_in
 
     def take_counts(self) -> Counter[str]:
-        """The counts since the last call, with each storage once."""
-        for sizes in {storage: sizes for storage, sizes, held in reversed(self.notes) if held() is not None}.values():
-            self.counts.update(sizes)
-        counts, self.counts, self.notes = self.counts, Counter(), []
+        """The counts since the last call. A storage that was saved several times counts once, as it was first saved."""
+        by_storage = {storage: sizes for storage, sizes, held in reversed(self.notes) if held() is not None}
+        counts = self.counts
+        for sizes in by_storage.values():
+            counts.update(sizes)
+        self.counts = Counter()
+        self.notes = []
         return counts
 
     def matmul(self, x: Tensor, n_out: int, is_saved: bool = True) -> Tensor:
+        """Count a matmul, and return an output of its shape that depends on `x`."""
         x = autocast_input(x)
-        self.save(x) if is_saved else None  # For an adapter's gradient
+        if is_saved:  # An adapter needs the input for its gradient
+            self.save(x)
         self.counts.update(weights=x.numel() * n_out, outputs=x.numel() // x.shape[-1] * n_out)
         return (0 * x.sum(dim=-1, keepdim=True) + 0.01).to(x.dtype).expand(*x.shape[:-1], n_out).contiguous()
 
@@ -90,39 +108,57 @@ class _Meter:
         return self.matmul(x, layer.out_features // count, is_saved)
 
     def mlp(self, module: nn.Module, x: Tensor) -> Tensor:
-        self.save(autocast_input(x)) if x.dtype == torch.bfloat16 else None  # Tiles keep their input too
+        if x.dtype == torch.bfloat16:  # A tiled MLP keeps its input too, so that is noted as outside the MLP
+            self.save(autocast_input(x))
         self.in_mlp = True
-        output, self.in_mlp = type(module).forward(module, x), False
+        output = type(module).forward(module, x)
+        self.in_mlp = False
         return output
 
 # %% ../../nbs/base/00_trial.ipynb #1d20ece9
 def _kind(block: nn.Module, layer_type: str) -> tuple:
-    switches = [(k, v) for module in block.modules() for k, v in vars(module).items() if isinstance(v, bool | str)]
+    """A key that is equal for blocks with the same layer type, switches and shapes."""
+    switches = [
+        (name, value)
+        for module in block.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, bool | str)
+    ]
     return layer_type, *switches, *(module.extra_repr() for module in block.modules())
+
+
+def _meter_layers(block: nn.Module, meter: _Meter, trains_experts: bool) -> None:
+    """Send a block's quantized matmuls and its MLP through `meter`."""
+    for module in block.modules():
+        if isinstance(module, QuantizedLinear):
+            module.forward = partial(meter.matmul, n_out=module.out_features)  # type: ignore[method-assign]
+        elif isinstance(module, QuantizedExperts):
+            module.frozen_matmul = partial(meter.experts, module.count, trains_experts)  # type: ignore[method-assign]
+    if mlp := dense_mlp(block):
+        mlp.forward = partial(meter.mlp, mlp)
 
 
 def _metered(model: PreTrainedModel, trains_experts: bool) -> Callable[[list[int], bool], tuple[Tensor, list[Counter]]]:
     """A function that runs examples of some lengths, and gives the last hidden states and each block's counts."""
-    meter, blocks, done, totals = _Meter(), list(find_blocks(model).values()), dict[tuple, Any](), list[Counter]()
+    meter = _Meter()
+    blocks = list(find_blocks(model).values())
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or [""]
+    done: dict[tuple, tuple[Any, Counter]] = {}  # The output and the counts of each kind of block
+    totals: list[Counter] = []
 
     def run_block(index: int, kind: tuple, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (kind := (*kind, torch.is_grad_enabled())) not in done:  # A looped block may also run with no gradient
-            meter.take_counts()  # Those of what ran between the blocks
+        key = (*kind, torch.is_grad_enabled())  # A model that loops over its blocks may also run one with no gradient
+        if key not in done:
+            meter.take_counts()  # Discard the counts of what ran between the blocks
             output = type(blocks[index]).forward(blocks[index], hidden.detach().requires_grad_(), *args, **kwargs)
-            done[kind] = output, meter.take_counts()
-        totals[index].update(done[kind][1])
-        return done[kind][0]
+            done[key] = output, meter.take_counts()
+        output, counts = done[key]
+        totals[index].update(counts)
+        return output
 
     for index, block in enumerate(blocks):
         block.forward = partial(run_block, index, _kind(block, layer_types[index % len(layer_types)]))
-        for module in block.modules():
-            if isinstance(module, QuantizedLinear):
-                module.forward = partial(meter.matmul, n_out=module.out_features)  # type: ignore[method-assign]
-            elif isinstance(module, QuantizedExperts):
-                module.frozen_matmul = partial(meter.experts, module.count, trains_experts)  # type: ignore[method-assign]
-        if mlp := dense_mlp(block):
-            mlp.forward = partial(meter.mlp, mlp)
+        _meter_layers(block, meter, trains_experts)
 
     def run(lengths: list[int], packed: bool) -> tuple[Tensor, list[Counter]]:
         done.clear()
@@ -135,51 +171,64 @@ def _metered(model: PreTrainedModel, trains_experts: bool) -> Callable[[list[int
     return run
 
 # %% ../../nbs/base/00_trial.ipynb #928a0fb9
+_HARMLESS_ARGUMENTS = {"sliding_window", "s_aux", "position_ids", "cache_position"}
+
+
+def _has_sliding_window(config: Any) -> bool:
+    """Whether some layer's attention has a window that is shorter than the model's context."""
+    window = max(getattr(layer, "sliding_window", None) or 0 for layer in layer_configs(config))
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return slides and 0 < window < getattr(config, "max_position_embeddings", 2**62)
+
+
 def _packs_safely(model: PreTrainedModel, run: Callable[[list[int], bool], tuple[Tensor, Any]]) -> bool:
-    given, config = set[str](), model.config.get_text_config()
+    given: set[str] = set()  # The names of the tensors and windows that attention was given
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        given.update(name for name, value in kwargs.items() if isinstance(value, Tensor) or value and "window" in name)
-        given.update(["attention_mask"] * any(mask is not None for mask in args[4:5]))
-        kwargs.update(flash=False, s_aux=None)  # Sinks save nothing more
+        for name, value in kwargs.items():
+            if isinstance(value, Tensor) or (value and "window" in name):
+                given.add(name)
+        if len(args) > 4 and args[4] is not None:  # The mask comes after the module, query, key and value
+            given.add("attention_mask")
+        kwargs.update(flash=False, s_aux=None)  # Sinks save nothing more for the backward pass, so leave them out
         return packed_attention(*args, **kwargs)
 
     AttentionInterface.register(f"{PACKED}_trial", attend)
     set_attention(model, f"{PACKED}_trial")
-    spoil = model.get_input_embeddings().register_forward_hook(
+    nan_hook = model.get_input_embeddings().register_forward_hook(
         lambda module, inputs, embedded: embedded.index_fill(1, torch.arange(4), torch.nan)
     )
     try:
-        leaks = bool(run([4, 4], True)[0][3:].isnan().any())
-    except (TypeError, KeyError):  # It did not pass the examples' bounds on
+        hidden, _ = run([4, 4], True)
+        leaks = bool(hidden[3:].isnan().any())  # The first example has three trained tokens
+    except (TypeError, KeyError):  # The model did not pass the examples' bounds on to attention
         leaks = True
-    spoil.remove()
-    window = max(getattr(own, "sliding_window", None) or 0 for own in layer_configs(config))
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    lacks_window = (
-        slides and 0 < window < getattr(config, "max_position_embeddings", 2**62) and "sliding_window" not in given
-    )
-    return not (leaks or lacks_window or given - {"sliding_window", "s_aux", "position_ids", "cache_position"})
+    nan_hook.remove()
+    lacks_window = _has_sliding_window(model.config.get_text_config()) and "sliding_window" not in given
+    return not leaks and not lacks_window and given <= _HARMLESS_ARGUMENTS
 
 # %% ../../nbs/base/00_trial.ipynb #59d826d1
 @dataclass(frozen=True)
 class BlockUse:
     """What a block saves for the backward pass: in all, for each token, and for each pair of an example's tokens."""
 
-    values: tuple[float, float, float]  # In the dtype of the matmuls
-    other_bytes: tuple[float, float, float]
+    values: tuple[float, float, float]  # Saved values in the dtype of the matmuls
+    other_bytes: tuple[float, float, float]  # Saved bytes in any other dtype
     mlp_values: float  # For each token, those of `values` that a tiled MLP does not keep
-    weights: float  # That each token passes through
-    outputs: float  # Of all its matmuls, for each token
+    weights: float  # The weights that each token passes through
+    outputs: float  # The outputs of all its matmuls, for each token
     padding: float  # The bytes of each token that fills up a chunk
     attends: bool
 
 
 def _terms(counts: list[float], unit: int, has_square: bool) -> tuple[float, float, float]:
-    square = max(0, counts[2] - 2 * counts[1] + counts[0]) / (2 * unit**2) * has_square
-    rest = [count - square * (unit * times) ** 2 for times, count in enumerate(counts, 2)]
-    slope = (rest[2] - rest[0]) / (2 * unit)
-    return max(0, *(count - slope * unit * times for times, count in enumerate(rest, 2))), slope, square
+    """The `a`, `b` and `c` of `a + b·n + c·n²`, from its values at two, three and four units."""
+    second_difference = max(0, counts[2] - 2 * counts[1] + counts[0])
+    square = second_difference / (2 * unit**2) if has_square else 0.0
+    linear = [count - square * (unit * times) ** 2 for times, count in enumerate(counts, 2)]
+    slope = (linear[2] - linear[0]) / (2 * unit)
+    constant = max(0, *(count - slope * unit * times for times, count in enumerate(linear, 2)))
+    return constant, slope, square
 
 # %% ../../nbs/base/00_trial.ipynb #67e58c3b
 @dataclass(frozen=True)
@@ -194,26 +243,50 @@ class Trial:
 _MARGIN = 1.03  # Some of what a block saves depends on the values, and the stand-ins' are all alike
 
 
+def _block_use(block: nn.Module, counts: list[Counter], unit: int, has_square: bool) -> BlockUse:
+    """From a block's counts at two, three and four units, and for a scan also at two units and one token."""
+    padding = 0.0
+    if len(counts) > 3:
+        jump = counts[3] - counts[0]
+        padding = (4 * jump["values"] + jump["bytes"]) / unit
+    return BlockUse(
+        values=_terms([_MARGIN * count["values"] for count in counts[:3]], unit, has_square),
+        other_bytes=_terms([_MARGIN * count["bytes"] for count in counts[:3]], unit, has_square),
+        mlp_values=counts[0]["mlp_values"] / (2 * unit),
+        weights=counts[0]["weights"] / (2 * unit),
+        outputs=counts[0]["outputs"] / (2 * unit),
+        padding=padding,
+        attends=has_attention(block),
+    )
+
+
 def _try(skeleton: PreTrainedModel, spec: ModelSpec) -> Trial:
-    model, config = _without_weights(skeleton, spec), skeleton.config.get_text_config()
+    model = _without_weights(skeleton, spec)
+    config = skeleton.config.get_text_config()
     run = _metered(model, trains_experts=bool(spec.whole and not spec.adapter))
-    # Gemma's image tokens see each other, and Qwen's have positions in three dimensions
-    if not (packed := not spec.pictures and can_pack(model) and _packs_safely(model, run)):
+    # Images rule packing out: Gemma's image tokens see each other, and Qwen's have positions in three dimensions
+    packed = not spec.pictures and can_pack(model) and _packs_safely(model, run)
+    if not packed:
         set_attention(model, attention_name(skeleton))
         choose_attention(model, packed=False)
+
     blocks = find_blocks(model).values()
-    scans = any(isinstance(module, nn.Conv1d) for block in blocks for module in block.modules())
-    chunk = (getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", 64)) if scans else 1
-    unit, has_square, uses = chunk if scans else 16, not packed or caps_attention(model), []
-    lengths = [2 * unit, 3 * unit, 4 * unit] + [2 * unit + 1] * scans
-    for block, *counts in zip(blocks, *(run([length], packed)[1] for length in lengths), strict=True):
-        values, others = (
-            _terms([_MARGIN * n[key] for n in counts[:3]], unit, has_square) for key in ("values", "bytes")
-        )
-        mlp, weights, outputs = (counts[0][key] / lengths[0] for key in ("mlp_values", "weights", "outputs"))
-        jump = counts[-1] - counts[0]
-        padding = (4 * jump["values"] + jump["bytes"]) / unit * scans
-        uses.append(BlockUse(values, others, mlp, weights, outputs, padding, has_attention(block)))
+    has_scan = any(isinstance(module, nn.Conv1d) for block in blocks for module in block.modules())
+    if has_scan:
+        chunk = getattr(config, "mamba_chunk_size", None) or getattr(config, "chunk_size", 64)
+        unit = chunk
+    else:
+        chunk = 1
+        unit = 16
+    lengths = [2 * unit, 3 * unit, 4 * unit]
+    if has_scan:
+        lengths.append(2 * unit + 1)
+
+    has_square = not packed or caps_attention(model)
+    counts_by_length = [run([length], packed)[1] for length in lengths]
+    uses = [
+        _block_use(block, counts, unit, has_square) for block, *counts in zip(blocks, *counts_by_length, strict=True)
+    ]
     return Trial(tuple(uses), packed, chunk)
 
 

@@ -40,11 +40,10 @@ def split_reply(reply: str, chat: ChatFormat, is_cut: bool = False) -> tuple[str
     prompt = chat.probe([{"role": "user", "content": "Hi"}], add_generation_prompt=True)
     if is_cut and opening and prompt.rstrip().endswith(opening):  # The prompt began the reasoning
         return reply.strip(), ""
-    # Some templates name the channel of a reply that has no reasoning too
-    header = chat.probe([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "ZqA"}]).partition("ZqA")[
-        0
-    ]
-    header = header.removeprefix(prompt)
+    # Some templates name the channel of a reply that has no reasoning too. A marker shows what comes before the answer
+    marker = "ZqA"
+    rendered = chat.probe([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": marker}])
+    header = rendered.partition(marker)[0].removeprefix(prompt)
     if header and reply.startswith(header):
         return "", reply.removeprefix(header)
     if opening and reply.lstrip().startswith(opening):

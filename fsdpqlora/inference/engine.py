@@ -46,13 +46,15 @@ class Prompt:
 def padded(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
     """The ids of a batch, and its attention mask."""
     lengths = torch.tensor([len(prompt.ids) for prompt in prompts])
-    # Any token will do as padding. A prompt's last is sure not to stand for a picture
-    rows = [prompt.ids[-1:] * (int(lengths.max()) - len(prompt.ids)) + prompt.ids for prompt in prompts]
-    return torch.tensor(rows), (torch.arange(len(rows[0]), 0, -1) <= lengths[:, None]).long()
+    longest = int(lengths.max())
+    # Any token will do as padding, except an image's. A prompt's last token is never one of those
+    rows = [prompt.ids[-1:] * (longest - len(prompt.ids)) + prompt.ids for prompt in prompts]
+    mask = torch.arange(longest, 0, -1) <= lengths[:, None]
+    return torch.tensor(rows), mask.long()
 
 # %% ../../nbs/inference/02_engine.ipynb #7fd0c487
 def _require_finite(ids: Tensor, scores: Tensor) -> Tensor:
-    """A token picked from NaNs would be token 0, which usually makes an empty reply."""
+    """Fail on NaN logits. The token picked from them would be token 0, which usually makes an empty reply."""
     if not scores.amax(dim=1).isfinite().all():  # A model may rule a token out with minus infinity
         raise RunFailed(
             "The model's logits are not finite, so there is no reply. In fp16 it may have overflowed: pass "
@@ -62,36 +64,49 @@ def _require_finite(ids: Tensor, scores: Tensor) -> Tensor:
     return scores
 
 
+def _generator(prompt: Prompt, seed: int | None, device: str) -> torch.Generator:
+    generator = torch.Generator(device)
+    if seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed((seed + prompt.number) % 2**64)
+    return generator
+
+
 class _Chooser:
+    """A logits processor that penalizes and samples each row alone. The sampled token gets an infinite score."""
+
     def __init__(self, prompts: Sequence[Prompt], sampling: Sampling, device: str) -> None:
-        self.starts = [max(len(one.ids) for one in prompts) - len(prompt.ids) for prompt in prompts]
-        self.generators = [torch.Generator(device) for _ in prompts] if sampling.temperature else []
-        for generator, prompt in zip(self.generators, prompts, strict=False):
-            generator.seed() if sampling.seed is None else generator.manual_seed(
-                (sampling.seed + prompt.number) % 2**64
-            )
+        longest = max(len(prompt.ids) for prompt in prompts)
+        self.starts = [longest - len(prompt.ids) for prompt in prompts]  # Where each row's padding ends
+        self.generators = []
         self.processors = LogitsProcessorList([RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)])
         if sampling.temperature:
-            self.processors += [TemperatureLogitsWarper(sampling.temperature)]
-            self.processors += [TopKLogitsWarper(sampling.top_k)] if sampling.top_k else []
-            self.processors += [TopPLogitsWarper(sampling.top_p)]
+            self.generators = [_generator(prompt, sampling.seed, device) for prompt in prompts]
+            self.processors.append(TemperatureLogitsWarper(sampling.temperature))
+            if sampling.top_k:
+                self.processors.append(TopKLogitsWarper(sampling.top_k))
+            self.processors.append(TopPLogitsWarper(sampling.top_p))
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         for row, start in enumerate(self.starts):
             scores[row] = self.processors(ids[row, None, start:], scores[row, None])[0]
         for row, generator in enumerate(self.generators):
-            scores[row, scores[row].softmax(-1).multinomial(1, generator=generator)] = torch.inf
+            token = scores[row].softmax(-1).multinomial(1, generator=generator)
+            scores[row, token] = torch.inf
         return scores
 
 # %% ../../nbs/inference/02_engine.ipynb #587e919a
 def cut_at_stop(text: str, stop: Sequence[str], is_final: bool = True) -> tuple[str, bool]:
     """The part of a reply that is certain, and whether it has reached a stop."""
-    if places := [text.index(one) for one in stop if one in text]:
+    places = [text.index(stop_text) for stop_text in stop if stop_text in text]
+    if places:
         return text[: min(places)], True
     if is_final:
         return text, False
+    # Hold back an incomplete character, and any ending that could grow into a stop
     text = text.rstrip("\ufffd")
-    begun = [size for one in stop for size in range(len(one)) if text.endswith(one[:size])]
+    begun = [size for stop_text in stop for size in range(len(stop_text)) if text.endswith(stop_text[:size])]
     return text[: len(text) - max(begun, default=0)], False
 
 # %% ../../nbs/inference/02_engine.ipynb #3bdd8e15
@@ -106,18 +121,26 @@ class Reply(NamedTuple):
 
 
 class _Collector:
+    """The stopping criterion of one batch, which keeps each row's tokens."""
+
     def __init__(self, engine: "Engine", count: int, stop: Sequence[str], on_text: OnText | None) -> None:
-        self.engine, self.stop, self.on_text, self.shown = engine, stop, on_text, 0
-        self.tokens, self.ended = [list[int]() for _ in range(count)], [False] * count
-        # A stop that is a special token must be seen
-        named = (index for index in engine.hidden if engine.tokenizer.convert_ids_to_tokens(index) in "".join(stop))
-        self.hidden = set(engine.hidden) - set(named)
+        self.engine = engine
+        self.stop = stop
+        self.on_text = on_text
+        self.shown = 0  # The characters that `on_text` has had
+        self.tokens: list[list[int]] = [[] for _ in range(count)]
+        self.ended = [False] * count
+        # A special token that is part of a stop must stay in the text, or the stop would never be found
+        stop_texts = "".join(stop)
+        self.hidden = {
+            index for index in engine.hidden if engine.tokenizer.convert_ids_to_tokens(index) not in stop_texts
+        }
 
     def text(self, row: int, is_final: bool) -> str:
-        text, is_cut = cut_at_stop(
-            reply_text(self.tokens[row], self.engine.tokenizer, self.hidden), self.stop, is_final
-        )
-        self.ended[row] |= is_cut
+        """A row's text so far. This also notes if it has reached a stop, and passes what is new to `on_text`."""
+        decoded = reply_text(self.tokens[row], self.engine.tokenizer, self.hidden)
+        text, has_stopped = cut_at_stop(decoded, self.stop, is_final)
+        self.ended[row] |= has_stopped
         if self.on_text and len(text) > self.shown:
             self.on_text(text[self.shown :])
             self.shown = len(text)
@@ -143,43 +166,55 @@ class Engine:
     stops: Collection[int]  # The ids that end a reply
     settings: Settings
     vision: Vision | None = None
-    is_sharded: bool = False  # FSDP has the model, so all ranks must run every pass
-
+    is_sharded: bool = False  # FSDP has the model, so all ranks must run every forward pass
     hidden: Collection[int] = ()  # The ids that a reply's text leaves out
 
     def tokens(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[int]]:
         """Each reply's tokens, without the one that ends it."""
-        return [row for group in self._groups(prompts) for row in _generate(self, group, sampling, None).tokens]
+        tokens = []
+        for batch in self._batches(prompts):
+            tokens += _generate(self, batch, sampling, None).tokens
+        return tokens
 
     def replies(self, prompts: Sequence[Prompt], sampling: Sampling, on_text: OnText | None = None) -> list[Reply]:
         """Each reply. For a single prompt, `on_text` gets it in pieces as they come."""
-        found = (_generate(self, group, sampling, on_text) for group in self._groups(prompts))
-        return [
-            Reply(one.text(row, is_final=True), not one.ended[row]) for one in found for row in range(len(one.tokens))
-        ]
+        replies = []
+        for batch in self._batches(prompts):
+            collector = _generate(self, batch, sampling, on_text)
+            for row in range(len(batch)):
+                text = collector.text(row, is_final=True)
+                replies.append(Reply(text, is_cut=not collector.ended[row]))
+        return replies
 
-    def _groups(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
-        pads, is_alone = can_pad_left(self.model), not family_of(self.model.config).may_batch
-        for _, group in groupby(
-            prompts, lambda prompt: object() if prompt.images or is_alone else pads or len(prompt.ids)
-        ):
-            yield list(group)
+    def _batches(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+        """The runs of neighbouring prompts that may be generated together."""
+        may_pad = can_pad_left(self.model)
+        may_batch = family_of(self.model.config).may_batch
+
+        def batch_key(prompt: Prompt) -> object:
+            if prompt.images or not may_batch:
+                return object()  # It equals no other key
+            return None if may_pad else len(prompt.ids)
+
+        for _, batch in groupby(prompts, batch_key):
+            yield list(batch)
 
 # %% ../../nbs/inference/02_engine.ipynb #cf84d449
 def _generate(engine: Engine, prompts: list[Prompt], sampling: Sampling, on_text: OnText | None) -> _Collector:
-    model, device, dtype = engine.model, engine.settings.device, compute_dtype(engine.settings.precision)
+    model = engine.model
+    device = engine.settings.device
+    dtype = compute_dtype(engine.settings.precision)
     ids, mask = padded(prompts)
     inputs = {"input_ids": ids, "attention_mask": mask}
-    inputs |= (
-        engine.vision.inputs(list(map(Path, prompts[0].images)), ids) if engine.vision and prompts[0].images else {}
-    )
+    if engine.vision and prompts[0].images:
+        inputs |= engine.vision.inputs([Path(image) for image in prompts[0].images], ids)
     collector = _Collector(engine, len(prompts), sampling.stop or (), on_text)
     processors = LogitsProcessorList([_require_finite])
     if sampling.temperature or sampling.repetition_penalty != 1:
         processors.append(_Chooser(prompts, sampling, device))
     model.generation_config = GenerationConfig(use_cache=True)
-    model.config.get_text_config().output_router_logits = False  # Which would ask for a loss that balances experts
-    model.base_model.rope_deltas = None  # Qwen remembers how far the last prompt's pictures moved the positions
+    model.config.get_text_config().output_router_logits = False  # Or a mixture would compute its load-balancing loss
+    model.base_model.rope_deltas = None  # Qwen remembers how far the last prompt's images moved the positions
     with generating_on(model, device), torch.autocast(device, dtype, enabled=dtype != torch.float32):
         model.generate(
             **{name: tensor.to(device) for name, tensor in inputs.items()},

@@ -12,9 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 
 from ..compat import tree_map_only
 from ..config.settings import Settings
@@ -29,7 +27,7 @@ from ..ranks import heartbeat
 
 # %% ../../nbs/inference/01_generate.ipynb #c4031c33
 def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
-    """Each block's card, given how many each has room for. `None` is a block that stays in the store."""
+    """Each block's card, given how many blocks fit on each. `None` is a block that stays in the store."""
     resident = [card for card, count in enumerate(room) for _ in range(count)][:n_blocks]
     return [None] * (n_blocks - len(resident)) + [*resident]
 
@@ -38,7 +36,8 @@ def _moved(value: Any, device: torch.device, via_host: bool) -> Any:
     """`value`, with all of its tensors on `device`."""
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, UserDict):  # Gemma 3n and 4 keep the keys that blocks share in one, which blocks write to
+        # Gemma 3n and 4 share keys between blocks in a `UserDict`. Blocks write to it, so it is updated in place
+        if isinstance(leaf, UserDict):
             leaf.update(_moved(dict(leaf), device, via_host))
             return leaf
         if via_host and leaf.device != device:
@@ -58,8 +57,10 @@ def _cross_cards(blocks: list[nn.Module], devices: list[torch.device], via_host:
 
 
 def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> PreTrainedModel:
-    """The whole model in this process. `room` has an entry for each GPU."""
-    store, values, placed = tuned.base.store(settings.device), tuned.values(), set[nn.Module]()
+    """The whole model in this process. `room` says how many blocks fit on each GPU, and is empty on a CPU."""
+    store = tuned.base.store(settings.device)
+    values = tuned.values()
+    placed = set[nn.Module]()
     heartbeat(phase="load")
     # The embedding stays on the host, as it does when any block is offloaded, since a token needs one row of it
     model = mapped_model(store, tuned.base.spec, replace(settings, offloaded_blocks=1), values)
@@ -72,9 +73,10 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
         Placement(values, device, placed=placed).place(block, name, offload=card is None)
         heartbeat()
     Placement(values, first, placed=placed).place(model, "")
-    if any(cards):
+    if any(cards):  # Some block is on a card other than the first
         _cross_cards(list(blocks.values()), devices, via_host="peer" in settings.plain_paths)
     choose_matmuls(model, settings, few_tokens=bool(room))
     follow_blocks(list(blocks.values()), on_cpu=not room, with_experts=False)
-    stream_blocks(list(blocks.values())[: max(0, len(blocks) - sum(room))], settings, first, with_experts=False)
+    n_streamed = max(0, len(blocks) - sum(room))
+    stream_blocks(list(blocks.values())[:n_streamed], settings, first, with_experts=False)
     return model

@@ -25,11 +25,23 @@ def exact_match(reply: str, reference: str) -> bool:
     return reply.split() == reference.split()
 
 
-def _last_number(text: str) -> Decimal | None:
-    found = re.findall(
-        r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", text.replace("−", "-")
+_NUMBER = re.compile(
+    r"""
+    (?:(?<![\w)])-)?                  # A minus sign, unless it subtracts from what is before it
+    (?:
+        \d{1,3}(?:,\d{3})+(?!\d)      # Digits with commas between the thousands,
+        | \d+                         # or plain digits,
+        | (?<![\w.])(?=\.\d)          # or none, as in .5
     )
-    return Decimal(found[-1].replace(",", "")) if found else None
+    (?:\.\d+)?                        # The decimals
+    """,
+    re.VERBOSE,
+)
+
+
+def _last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text.replace("−", "-"))
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
 def last_number(reply: str, reference: str) -> bool:
@@ -50,7 +62,8 @@ def find_metric(metric: str | Metric) -> tuple[str, Metric]:
     """A metric's name and function."""
     if callable(metric):
         return getattr(metric, "__name__", "score").replace("<lambda>", "score"), metric
-    if (name := str(metric).strip().lower().replace("-", "_")) not in METRICS:
+    name = str(metric).strip().lower().replace("-", "_")
+    if name not in METRICS:
         raise Refused(f"--metric cannot be {metric!r}. It takes: {', '.join(METRICS)}, or in Python a function.")
     return name, METRICS[name]
 
@@ -58,7 +71,8 @@ def find_metric(metric: str | Metric) -> tuple[str, Metric]:
 def score_reply(metric: Metric, reply: str, reference: str | None, row: Any, origin: str) -> float:
     """The metric of one reply. `origin` names its row in an error."""
     try:
-        score = metric(reply, reference, **{"row": row} if "row" in inspect.signature(metric).parameters else {})
+        takes_row = "row" in inspect.signature(metric).parameters
+        score = metric(reply, reference, row=row) if takes_row else metric(reply, reference)
     except Refused as refusal:
         raise Refused(f"In {origin}, {refusal}") from None
     except Exception as error:
@@ -76,7 +90,8 @@ _Z = 1.959964  # 95% of a normal distribution lies within this many standard dev
 
 def interval(scores: Sequence[float]) -> list[float] | None:
     """The 95% confidence interval of their mean; `None` if one score cannot tell."""
-    count, mean = len(scores), float(np.mean(scores))
+    count = len(scores)
+    mean = float(np.mean(scores))
     if set(scores) <= {0, 1}:
         centre = (mean * count + _Z**2 / 2) / (count + _Z**2)
         half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
@@ -90,9 +105,13 @@ def interval(scores: Sequence[float]) -> list[float] | None:
 def difference(base: Sequence[float], tuned: Sequence[float]) -> dict[str, Any]:
     """The `mean` of tuned less base, and its `interval`."""
     gains = np.subtract(tuned, base, dtype=float)
+    mean = float(gains.mean())
     if {*base, *tuned} <= {0, 1}:
-        count, won, lost = len(gains) + 2, float((gains > 0).sum()) + 0.5, float((gains < 0).sum()) + 0.5
-        centre, half = (won - lost) / count, _Z * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
-        return {"mean": float(gains.mean()), "interval": [max(-1.0, centre - half), min(1.0, centre + half)]}
+        count = len(gains) + 2  # Half a row for each of the four outcomes
+        won = float((gains > 0).sum()) + 0.5
+        lost = float((gains < 0).sum()) + 0.5
+        centre = (won - lost) / count
+        half = _Z * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
+        return {"mean": mean, "interval": [max(-1.0, centre - half), min(1.0, centre + half)]}
     half = _Z * float(gains.std(ddof=1)) / math.sqrt(len(gains)) if len(gains) > 1 else math.nan
-    return {"mean": (mean := float(gains.mean())), "interval": None if math.isnan(half) else [mean - half, mean + half]}
+    return {"mean": mean, "interval": None if math.isnan(half) else [mean - half, mean + half]}

@@ -30,15 +30,16 @@ from .engine import Prompt
 
 # %% ../../nbs/inference/03_prompts.ipynb #47d77dfa
 def conversation_prompt(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
-    """The prompt that asks for the next reply. The pictures' paths start at `root`."""
+    """The prompt that asks for the next reply. The images' paths start at `root`."""
     example = escaped(example, chat)
     if not (vision and example.images):
         return Prompt(chat.prompt_ids(example.messages, example.tools, example.options))
-    paths = [root / image_path(one, root) for one in example.images]
+    paths = [root / image_path(image, root) for image in example.images]
     text = chat.prompt_text(vision.marked(example.messages, chat.probe), example.tools, example.options)
     text = expanded(Masked(text, []), *vision.expansions(paths)[:2]).text
     ids = np.array(encode(chat.tokenizer, text)[0])
-    return Prompt(vision.widen(ids, ids < 0, vision.placeholder(chat.tokenizer))[0].tolist(), list(map(str, paths)))
+    widened = vision.widen(ids, ids < 0, vision.placeholder(chat.tokenizer))[0]
+    return Prompt(widened.tolist(), [str(path) for path in paths])
 
 # %% ../../nbs/inference/03_prompts.ipynb #8df64853
 def typed_prompt(
@@ -71,15 +72,20 @@ def check_positions(prompts: list[Prompt], new_tokens: int, base: Base, tuned_on
             f"This model knows only {base.positions} positions, and a prompt of {longest} tokens may get {new_tokens} "
             "more. Shorten the prompt or --max_new_tokens."
         )
-    if (limit := base.longest_context or 0) > 1 and longest >= max(limit, tuned_on if isinstance(tuned_on, int) else 0):
+    limit = base.longest_context or 0
+    tuned_context = tuned_on if isinstance(tuned_on, int) else 0
+    if limit > 1 and longest >= max(limit, tuned_context):
         raise Refused(f"This model was made for {limit} positions, and a prompt has {longest} tokens. Shorten it.")
 
 # %% ../../nbs/inference/03_prompts.ipynb #7237bdd9
 def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[Example, list[str]]:
-    if (kind := row_kind(row, config)) != "plain":
-        example, unused = (to_pair if kind == "pairs" else to_labelled)(row, config, *rest)
-        is_bad = example.columns.get("label") is False  # A bad reply is no reference
-        return replace(example, messages=example.messages[: -1 if is_bad else None]), unused
+    kind = row_kind(row, config)
+    if kind != "plain":
+        read = to_pair if kind == "pairs" else to_labelled
+        example, unused = read(row, config, *rest)
+        if example.columns.get("label") is False:  # A reply that is labelled bad is no reference, so drop it
+            example = replace(example, messages=example.messages[:-1])
+        return example, unused
     try:
         return to_example(row, config, *rest)
     except Refused as refusal:
@@ -106,11 +112,13 @@ def _held_back(example: Example, chat: ChatFormat) -> tuple[Example, str | None]
 
 
 def _held_back_tokens(ids: list[int], trained: list[bool], chat: ChatFormat) -> tuple[list[int], str | None]:
+    """A tokenized example up to its last run of trained tokens, and that run as text."""
     starts = [index for index in range(1, len(ids)) if trained[index] and not trained[index - 1]]
     if not starts:
         return ids, None
-    reply = [token for token, is_trained in zip(ids[starts[-1] :], trained[starts[-1] :], strict=True) if is_trained]
-    return ids[: starts[-1]], reply_text(reply, chat.tokenizer, framing_ids(chat) | chat.stop_ids)
+    start = starts[-1]
+    reply = [token for token, is_trained in zip(ids[start:], trained[start:], strict=True) if is_trained]
+    return ids[:start], reply_text(reply, chat.tokenizer, framing_ids(chat) | chat.stop_ids)
 
 # %% ../../nbs/inference/03_prompts.ipynb #624d7fdd
 @dataclass
@@ -125,26 +133,29 @@ class Question:
 
 
 def _asked(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> tuple[Prompt, Any, str | None]:
+    """An example's `prompt`, `shown` and `reference`, as `Question` has them."""
     if example.tokens:
         ids, reference = _held_back_tokens(*example.tokens, chat)
         return Prompt(ids), chat.tokenizer.decode(ids), reference
     if not example.messages:
         return Prompt(chat.tokenizer(example.text).input_ids), example.text, None
     if formatted := as_formatted(example, chat):
-        return Prompt(encode(chat.tokenizer, formatted[0])[0]), formatted[0], formatted[1] or None
+        prompt_text, reply = formatted
+        return Prompt(encode(chat.tokenizer, prompt_text)[0]), prompt_text, reply or None
     example, reference = _held_back(example, chat)
     if not "".join(turn["content"] for turn in example.messages).strip():
         return Prompt([]), "", reference
-    shown = example.messages if example.messages[1:] else example.messages[0]["content"]
+    shown = example.messages if len(example.messages) > 1 else example.messages[0]["content"]
     return conversation_prompt(example, chat, vision, root), shown, reference
 
 # %% ../../nbs/inference/03_prompts.ipynb #ff15fcbc
 def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) -> Iterator[Question]:
-    """One for each row of `config.dataset`."""
-    rows: list[Any] = []
+    """A question for each row of `config.dataset`."""
+    last_row: Any = None  # `read_examples` yields only the example, so we note its row as that is read
 
     def read(row: Any, *rest: Any) -> tuple[Example, list[str]]:
-        rows[:] = [row]
+        nonlocal last_row
+        last_row = row
         return _with_or_without_reply(row, *rest)
 
     for number, item in enumerate(read_examples(config.dataset, config, bool(vision), read)):
@@ -154,4 +165,4 @@ def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) ->
                 raise Refused("the prompt is empty. Repair or remove that row.")
         except Refused as refusal:
             raise Refused(f"In {item.place} {item.number}, {refusal}") from None
-        yield Question(replace(prompt, number=number), shown, reference, f"{item.place} {item.number}", rows[0])
+        yield Question(replace(prompt, number=number), shown, reference, f"{item.place} {item.number}", last_row)

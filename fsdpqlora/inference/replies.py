@@ -27,45 +27,55 @@ _FIELDS = ["job", "index", "row", "prompt", "reference", "reply", "base", "tuned
 _PARTS_OF_JOB = ["the model", "the rows", "the options"]
 
 
-def _signed(line: Line) -> Line:
-    own = {name: line[name] for name in _FIELDS if name in line}
-    return own | {"checksum": xxhash.xxh3_64_hexdigest(json.dumps(own).encode())}
+def _with_checksum(line: Line) -> Line:
+    fields = {name: line[name] for name in _FIELDS if name in line}
+    return fields | {"checksum": xxhash.xxh3_64_hexdigest(json.dumps(fields).encode())}
 
 
 def _encoded(line: Line) -> bytes:
-    return json.dumps(_signed(line)).encode() + b"\n"
+    return json.dumps(_with_checksum(line)).encode() + b"\n"
 
 
 def _parsed(text: bytes) -> Line | None:
     with suppress(ValueError, RecursionError):
-        if has_shape(line := json.loads(text), {"job": str, "index": int}):
+        line = json.loads(text)
+        if has_shape(line, {"job": str, "index": int}):
             return line
     return None
 
 
 def _is_untouched(text: bytes) -> bool:
-    return (line := _parsed(text)) is not None and text == _encoded(line)
+    """Whether a line is byte for byte as we wrote it."""
+    line = _parsed(text)
+    return line is not None and text == _encoded(line)
 
 
 def _is_torn(text: bytes, job: str) -> bool:
-    """Whether a kill cut this line of the job short. One that has its end was broken by an edit."""
+    """Whether a kill cut this line of the job short. A broken line that still has its end was edited, not torn."""
     start = json.dumps({"job": job}).encode()[:-1]
+    begins_as_ours = text[: len(start)] == start[: len(text)]
     has_end = _parsed(text) or re.search(rb'"checksum": "\w{16}".|\n', text)
-    return text[: len(start)] == start[: len(text)] and not has_end
+    return begins_as_ours and not has_end
 
 # %% ../../nbs/inference/07_replies.ipynb #27db87ce
 class ReplyFile:
     """A locked file, and the lines that it has for one job."""
 
     def __init__(self, file: IO[bytes], job: str, overwrite: bool) -> None:
-        self.file, self.path, self.job, self.is_replaced = file, Path(file.name), job, overwrite
+        self.file = file
+        self.path = Path(file.name)
+        self.job = job
+        self.is_replaced = overwrite
         self.lines: dict[int, Line] = {}
-        for number, text in enumerate([] if overwrite else self._texts(), 1):
+        if overwrite:
+            return
+        for number, text in enumerate(self._texts(), 1):
             if text.strip():
                 line = self._checked(_parsed(text), number)
                 self.lines.setdefault(line["index"], line)
 
     def _texts(self) -> list[bytes]:
+        """The file's lines, without a torn one."""
         with self.path.open("rb") as file:
             return [text for text in file if not _is_torn(text, self.job)]
 
@@ -80,8 +90,10 @@ class ReplyFile:
         return line
 
     def _start_anew(self) -> None:
+        """Empty the file. If anyone has edited it, keep a copy first."""
         if not all(map(_is_untouched, self._texts())):
-            kept = next(other for n in count(1) if not os.path.lexists(other := Path(f"{self.path}.kept-{n}")))
+            candidates = (Path(f"{self.path}.kept-{number}") for number in count(1))
+            kept = next(path for path in candidates if not os.path.lexists(path))
             with written_aside(kept) as aside:
                 aside.touch(PRIVATE_FILE)
                 aside.write_bytes(self.path.read_bytes())
@@ -90,7 +102,9 @@ class ReplyFile:
         self.file.truncate(0)
 
     def _end_last_line(self) -> None:
-        self.file.truncate(sum(map(len, texts := self._texts())))
+        """Cut off a torn last line, and make sure that the file ends with a newline."""
+        texts = self._texts()
+        self.file.truncate(sum(map(len, texts)))
         if texts and not texts[-1].endswith(b"\n"):
             self.file.write(b"\n")
 
@@ -98,23 +112,28 @@ class ReplyFile:
         """Add lines as they come."""
         for number, line in enumerate(lines):
             if number == 0:
-                self._start_anew() if self.is_replaced else self._end_last_line()
-            self.lines[line["index"]] = _signed({"job": self.job} | line)
+                if self.is_replaced:
+                    self._start_anew()
+                else:
+                    self._end_last_line()
+            self.lines[line["index"]] = _with_checksum({"job": self.job} | line)
             self.file.write(_encoded(self.lines[line["index"]]))
             self.file.flush()
 
     def check_unedited(self) -> None:
         """Refuse a file where a reply may no longer be the model's. Fields that the user has added are no harm."""
-        for line in (line for line in self.lines.values() if line.get("checksum") != _signed(line)["checksum"]):
-            raise Refused(
-                f"In {self.path}, the line with index {line['index']} was edited, so a score would not be the "
-                "model's. Choose another --output."
-            )
+        for line in self.lines.values():
+            if line.get("checksum") != _with_checksum(line)["checksum"]:
+                raise Refused(
+                    f"In {self.path}, the line with index {line['index']} was edited, so a score would not be the "
+                    "model's. Choose another --output."
+                )
 
     def add_scores(self, scores: list[dict[str, float]]) -> None:
         """Write each row's scores into its line, unless the user has written in that."""
         texts = self._texts()
-        if edited := sum(bool(text.strip()) and not _is_untouched(text) for text in texts):
+        edited = sum(1 for text in texts if text.strip() and not _is_untouched(text))
+        if edited:
             say(f"{edited:,} lines of {self.path} have edits of yours, so they do not get these scores.")
         with written_aside(self.path) as aside, aside.open("wb") as file:
             for text in texts:

@@ -51,8 +51,11 @@ class Tuned:
 
     def values(self) -> Values:
         """The trained tensors."""
-        if not (self.weights and (self.weights / "config.json").exists()):
-            return saved_values(trained_tensors(self.weights) if self.weights else {})
+        if not self.weights:
+            return saved_values({})
+        is_whole_model = (self.weights / "config.json").exists()
+        if not is_whole_model:
+            return saved_values(trained_tensors(self.weights))
         result = ModelWeights(open_checkpoint(self.weights), self.base.skeleton)
         return lambda name, like: result.read(name.removeprefix(file_name("")))
 
@@ -63,12 +66,18 @@ class Tuned:
         loaded = load_tokenizer(self.tokenizer_folder, self.base.checkpoint.folder)
         return as_trained(loaded, self.shared, self.continues_text)
 
+    def _initial_weights(self) -> list[Path]:
+        """The run's copy of the adapter that it continued, if it did and still has that."""
+        if not self.began_from_adapter:
+            return []
+        return list(RunFolder(self.tokenizer_folder).checkpoints.glob("initial*"))
+
     def identity(self) -> str:
         """A text that differs if the weights do."""
-        begun = RunFolder(self.tokenizer_folder).checkpoints.glob("initial*") if self.began_from_adapter else ()
-        sources = filter(None, (self.weights, *begun))
+        sources = filter(None, (self.weights, *self._initial_weights()))
         files = [file for path in sources for file in (path, path / "state.json", path / "written.json")]
-        return f"{self.base.store_path().name} {self.base.spec} {[file_digest(f) for f in files if f.is_file()]}"
+        digests = [file_digest(file) for file in files if file.is_file()]
+        return f"{self.base.store_path().name} {self.base.spec} {digests}"
 
     def without_tuning(self) -> "Tuned":
         """The base model alone."""
@@ -84,9 +93,10 @@ class Tuned:
         """The model before the run's first step."""
         if not self.began_from_adapter:
             return self.without_tuning()
-        for weights in RunFolder(self.tokenizer_folder).checkpoints.glob("initial*"):
-            return replace(self, weights=weights)
-        raise Refused("The run has lost its first weights, which are its base. Export it --to peft, and use that.")
+        initial = self._initial_weights()
+        if not initial:
+            raise Refused("The run has lost its first weights, which are its base. Export it --to peft, and use that.")
+        return replace(self, weights=initial[0])
 
     def load(self, settings: Settings, pack: bool = True) -> PreTrainedModel:
         """This rank's part of the model."""
@@ -103,49 +113,69 @@ def set_adapter(model: PreTrainedModel, enabled: bool) -> None:
 
 def both_sides(tuned: Tuned, load: Callable[[Tuned], PreTrainedModel]) -> Callable[[bool], PreTrainedModel]:
     """A function that gives the tuned model or its base. It loads again only if more than an adapter differs."""
-    loaded: dict[bool, PreTrainedModel] = {}
+    loaded: dict[bool, PreTrainedModel] = {}  # At most one model, under whether it has the tuned weights
+    only_adapter_differs = not (tuned.base.spec.whole or tuned.began_from_adapter)
 
     def side(is_tuned: bool) -> PreTrainedModel:
-        if (key := is_tuned or not (tuned.base.spec.whole or tuned.began_from_adapter)) not in loaded:
-            loaded.clear()
+        needs_tuned_weights = is_tuned or only_adapter_differs
+        if needs_tuned_weights not in loaded:
+            loaded.clear()  # Free the other model first
             gc.collect()
-            loaded[key] = load(tuned if key else tuned.as_begun())
-        set_adapter(loaded[key], is_tuned or tuned.began_from_adapter)
-        return loaded[key]
+            loaded[needs_tuned_weights] = load(tuned if needs_tuned_weights else tuned.as_begun())
+        model = loaded[needs_tuned_weights]
+        set_adapter(model, is_tuned or tuned.began_from_adapter)
+        return model
 
     return side
 
 # %% ../../nbs/inference/00_tuned.ipynb #040a5cd4
 def base_of_run(record: dict[str, Any], model_name: str | None = None) -> Base:
     """The model that a run trained on, which may have moved to `model_name`."""
-    if not model_name and (store := record.get("store_folder")) and Path(store).exists():
-        model_name = store
-    name, trained_on = model_name or record["config"]["model_name"], record["model"]
-    kept = record.get("recipe", {"format": "nf4", "whole": [], "order": []})  # Format 1 knew only NF4 with an adapter
-    spec = ModelSpec(kept["format"], record["adapter"], kept["whole"], kept["order"], kept.get("vocabulary"))
-    spec = replace(spec, pictures=kept.get("pictures", False))
+    store_folder = record.get("store_folder")
+    if not model_name and store_folder and Path(store_folder).exists():
+        model_name = store_folder
+    name = model_name or record["config"]["model_name"]
+    trained_on = record["model"]
+    # A record in format 1 has no "recipe", and always means NF4 with an adapter
+    saved = record.get("recipe", {"format": "nf4", "whole": [], "order": []})
+    spec = ModelSpec(
+        format=saved["format"],
+        adapter=record["adapter"],
+        whole=saved["whole"],
+        order=saved["order"],
+        vocabulary=saved.get("vocabulary"),
+        pictures=saved.get("pictures", False),
+    )
     base = open_base(Config(name), spec, trained_on["revision"], store=trained_on["store"])
-    if (found := base.store_path().name) != trained_on["store"]:
+    digest = base.store_path().name
+    if digest != trained_on["store"]:
         raise Refused(
-            f"The model has changed: the weights, config or tokenizer of {name} hash to {found[:12]}, and the run used "
-            f"{trained_on['store'][:12]}. Point --model_name at the original, or start a new run."
+            f"The model has changed: the weights, config or tokenizer of {name} hash to {digest[:12]}, and the run "
+            f"used {trained_on['store'][:12]}. Point --model_name at the original, or start a new run."
         )
     return base
 
 
 def _of_run(folder: RunFolder, model_name: str | None, step: int | str | None) -> Tuned:
-    record, weights = folder.read_training(), None
-    if record["adapter"] and (folder.path / CONFIG_FILE).exists():
+    record = folder.read_training()
+    weights = None
+    if not record["adapter"]:
+        weights = kept_step(folder, step) or unsaved_work(folder)
+        check_result(folder, with_weights=not weights)
+        if not weights and has_result(folder):
+            weights = folder.path
+    elif (folder.path / CONFIG_FILE).exists():
         record["adapter"], weights = newest_adapter(folder.path, step)
     else:
-        weights = None if record["adapter"] else kept_step(folder, step) or unsaved_work(folder)
-        check_result(folder, with_weights=not weights)
-        weights = weights or (folder.path if has_result(folder) and not record["adapter"] else None)
+        check_result(folder, with_weights=True)
     if not weights:
-        earlier = f" The run that it replaces is in {replaced_run(folder)}." * replaced_run(folder).exists()
+        replaced = replaced_run(folder)
+        earlier = f" The run that it replaces is in {replaced}." if replaced.exists() else ""
         raise Refused(f"{folder.path} has no result or checkpoint yet. Let it train, or resume it.{earlier}")
+    # A run that is still training must not delete the checkpoint while we use it
     held = hold(weights) if weights.parent == folder.checkpoints else None
-    base, data = base_of_run(record, model_name), record["data"]
+    base = base_of_run(record, model_name)
+    data = record["data"]
     tuned = Tuned(base, weights, folder.path, record["config"], data["plain_text"], data.get("shared", {}))
     if held:
         weakref.finalize(tuned, held.close)
@@ -164,38 +194,36 @@ def _of_live_run(folder: RunFolder, model_name: str | None, step: int | str | No
             return _of_run(folder, model_name, step)
 
 # %% ../../nbs/inference/00_tuned.ipynb #ff2e068f
-def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tuned:
-    """What `source` names. Of `options`, this reads where the base is, how it is kept, and which `step`."""
-    options = options or {}
-    model_name, kept_as = (
-        options.get("model_name"),
-        {name: options[name] for name in FORMAT_OPTIONS if name in options},
-    )
-    if RunFolder(source).record.exists():
-        if kept_as:
-            raise Refused(f"A run knows its own --{next(iter(kept_as))}. Leave that option out.")
-        return _of_live_run(RunFolder(source), model_name, options.get("step"))
-    kept_step(RunFolder(source), options.get("step"))  # Which refuses a step of what is not a run
-    if (RunFolder(source).path / "written.json").exists() and not kept_as:
-        print(f"{RunFolder(source).record} is missing, so this goes by the result's own files.", file=sys.stderr)
-    try:
-        files = open_checkpoint(source, marker=CONFIG_FILE)
-    except Refused:
-        if model_name:
-            raise
-        base = open_base(Config(str(source), **kept_as), trains=False)
-        return Tuned(base, None, base.checkpoint.folder, {}, is_for_plain_text(base.checkpoint.folder))
+def _of_adapter(source: str | Path, folder: Path, model_name: str | None, format_options: dict[str, Any]) -> Tuned:
     adapter, weights = open_adapter(source)
     saved = {}
-    if not kept_as and (files.folder / BASE_FILE).exists():
-        saved = read_versioned(files.folder / BASE_FILE, 1, {"train_type": str, "n_bits": int, "store": str | None})
-        kept_as = {name: saved.get(name) for name in FORMAT_OPTIONS}
-    base = open_base(
-        Config(model_name or adapter.get("base_model_name_or_path", ""), **kept_as),
-        adapter=adapter,
-        trains=False,
-        store=saved.get("store"),
-        weights=weights,
-    )
-    folder = files.folder if has_tokenizer(files.folder) else base.checkpoint.folder
-    return Tuned(base, weights, folder, {}, is_for_plain_text(folder))
+    if not format_options and (folder / BASE_FILE).exists():
+        saved = read_versioned(folder / BASE_FILE, 1, {"train_type": str, "n_bits": int, "store": str | None})
+        format_options = {name: saved.get(name) for name in FORMAT_OPTIONS}
+    config = Config(model_name or adapter.get("base_model_name_or_path", ""), **format_options)
+    base = open_base(config, adapter=adapter, trains=False, store=saved.get("store"), weights=weights)
+    tokenizer_folder = folder if has_tokenizer(folder) else base.checkpoint.folder
+    return Tuned(base, weights, tokenizer_folder, {}, is_for_plain_text(tokenizer_folder))
+
+
+def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tuned:
+    """What `source` names. Of `options`, this reads where the base model is, its weight format, and which `step`."""
+    options = options or {}
+    model_name = options.get("model_name")
+    format_options = {name: options[name] for name in FORMAT_OPTIONS if name in options}
+    run = RunFolder(source)
+    if run.record.exists():
+        if format_options:
+            raise Refused(f"A run knows its own --{next(iter(format_options))}. Leave that option out.")
+        return _of_live_run(run, model_name, options.get("step"))
+    kept_step(run, options.get("step"))  # This is not a run, so the call refuses any `step`
+    if (run.path / "written.json").exists() and not format_options:
+        print(f"{run.record} is missing, so this goes by the result's own files.", file=sys.stderr)
+    try:
+        files = open_checkpoint(source, marker=CONFIG_FILE)
+    except Refused:  # It has no adapter config, so it is a bare model
+        if model_name:
+            raise
+        base = open_base(Config(str(source), **format_options), trains=False)
+        return Tuned(base, None, base.checkpoint.folder, {}, is_for_plain_text(base.checkpoint.folder))
+    return _of_adapter(source, files.folder, model_name, format_options)

@@ -58,7 +58,7 @@ def targeted_experts(model: nn.Module, adapter: AdapterConfig) -> dict[str, dict
 
 def _expert_parameters(model: nn.Module) -> list[str]:
     """The short names of the experts' parameters, such as `experts.down_proj`."""
-    names = set()
+    names: set[str] = set()
     for prefix, experts in block_experts(model).items():
         module = prefix.rpartition(".")[2]
         names.update(f"{module}.{name}" for name in expert_weights(experts))

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from ..config import Config
+from ..data.corpus import Corpus
 from ..errors import GIB, Refused
 from ..machine import Limit
 from .cards import described_gpus
@@ -24,8 +26,11 @@ from .job import Job
 
 # %% ../../nbs/planning/11_advice.ipynb #2dfa68a5
 Changes = dict[str, Any]
-_AUTOMATIC = ["precision", "use_gradient_checkpointing", "use_cpu_offload", "gpu_blocks"]
-_AUTOMATIC += [
+_AUTOMATIC = [
+    "precision",
+    "use_gradient_checkpointing",
+    "use_cpu_offload",
+    "gpu_blocks",
     "use_activation_cpu_offload",
     "tokens_per_pass",
     "no_sync",
@@ -35,13 +40,20 @@ _AUTOMATIC += [
 ]
 
 
+def _back_to_auto(config: Config) -> Changes:
+    """The changes that put every memory and speed option that the user fixed back on `auto`."""
+    return {name: "auto" for name in _AUTOMATIC if getattr(config, name) != "auto"}
+
+
 def _changed(job: Job, changes: Changes) -> Job:
     spec = job.base.spec
-    spec = replace(spec, adapter=spec.adapter and spec.adapter | {"r": changes.get("lora_rank", spec.adapter["r"])})
+    if spec.adapter and "lora_rank" in changes:
+        spec = replace(spec, adapter=spec.adapter | {"r": changes["lora_rank"]})
     return replace(job, config=replace(job.config, **changes), base=replace(job.base, spec=spec))
 
 
 def fits_at_all(job: Job, resources: Resources) -> bool:
+    """Whether any of the settings that the job's options allow fits."""
     if job.config.use_gradient_checkpointing == "auto":  # The leanest value, and far fewer settings to try
         job = _changed(job, {"use_gradient_checkpointing": True})
     work = job.workload(resources)
@@ -51,15 +63,22 @@ def fits_at_all(job: Job, resources: Resources) -> bool:
         return False
 
 
+def _median_prompt_length(corpus: Corpus) -> float:
+    """The tokens before the first trained one, over the first examples."""
+    return float(np.median([corpus[index][1].argmax() for index in range(min(200, len(corpus)))]))
+
+
 def _shorter_contexts(job: Job) -> list[Changes]:
     corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus is not None]
-    prompt = max(np.median([corpus[row][1].argmax() for row in range(min(200, len(corpus)))]) for corpus in corpora)
+    shortest = max(map(_median_prompt_length, corpora)) + 2
     longest = max(corpus.longest_sides.max() for corpus in corpora)
-    return [{"context_length": 2**power} for power in range(23, 4, -1) if prompt + 2 <= 2**power < longest]
+    return [{"context_length": 2**power} for power in range(23, 4, -1) if shortest <= 2**power < longest]
 
 
 def _halvings(name: str, value: int, least: int) -> list[Changes]:
-    return [{}] + [{name: value >> times} for times in range(1, 6) if value >> times >= least]
+    """No change, and then the option halved up to five times."""
+    halved = [value // 2**times for times in range(1, 6)]
+    return [{}, *({name: smaller} for smaller in halved if smaller >= least)]
 
 
 def _lower_ranks(job: Job) -> list[Changes]:
@@ -69,69 +88,91 @@ def _lower_ranks(job: Job) -> list[Changes]:
 # %% ../../nbs/planning/11_advice.ipynb #f565a0b7
 def _option_changes(job: Job, resources: Resources) -> Iterator[Changes]:
     config = job.config
-    released = {name: "auto" for name in _AUTOMATIC if getattr(config, name) != "auto"}
-    if config.use_cpu_offload is True:
+    released = _back_to_auto(config)
+    if config.use_cpu_offload is True:  # That only permits offload, so `auto` would gain nothing
         del released["use_cpu_offload"]
-    released |= {"sharding_strategy": "full_shard"} if config.sharding_strategy != "full_shard" else {}
-    yield from ({name: value} for name, value in released.items())
+    if config.sharding_strategy != "full_shard":
+        released["sharding_strategy"] = "full_shard"
+    for name, value in released.items():
+        yield {name: value}
     yield released
     if job.rows_per_step:  # A resumed run keeps its adapter and data
         return
-    yield from (released | context for context in _shorter_contexts(job))
-    axes = [
-        _lower_ranks(job),
-        [{}, *_shorter_contexts(job)],
-        [{}] if resources.gpus or config.num_nodes else _halvings("world_size", config.world_size, 1),
-    ]
-    for steps in sorted(product(*(range(len(axis)) for axis in axes)), key=sum)[1:]:
-        yield released | {
-            name: value for axis, step in zip(axes, steps, strict=True) for name, value in axis[step].items()
-        }
+
+    contexts = _shorter_contexts(job)
+    for context in contexts:
+        yield released | context
+    world_sizes = [{}] if resources.gpus or config.num_nodes else _halvings("world_size", config.world_size, 1)
+    # Each axis starts with no change. Their combinations are tried by the total number of halvings
+    axes = [_lower_ranks(job), [{}, *contexts], world_sizes]
+    combinations = sorted(product(*(range(len(axis)) for axis in axes)), key=sum)
+    for indices in combinations[1:]:
+        changes = dict(released)
+        for axis, index in zip(axes, indices, strict=True):
+            changes |= axis[index]
+        yield changes
 
 
 def other_options(job: Job, resources: Resources) -> list[Changes]:
     """Up to two sets of options that fit on this machine."""
-    found: list[Changes] = []
+    fitting: list[Changes] = []
     for changes in _option_changes(job, resources):
-        is_new = changes and not any(earlier.keys() <= changes.keys() for earlier in found)
-        if is_new and len(found) < 2 and fits_at_all(_changed(job, changes), resources):
-            found.append(changes)
-    return found
+        repeats_advice = any(earlier.keys() <= changes.keys() for earlier in fitting)
+        if changes and not repeats_advice and fits_at_all(_changed(job, changes), resources):
+            fitting.append(changes)
+        if len(fitting) == 2:
+            break
+    return fitting
 
 # %% ../../nbs/planning/11_advice.ipynb #fb303326
 def _card_choices(resources: Resources) -> Iterator[str | None]:
+    """`None` for the cards that there are, and then larger sets, from the least memory to the most."""
     yield None
-    if resources.gpus:
-        sizes = product([count for count in (1, 2, 4, 8) if count >= len(resources.gpus)], (12, 16, 24, 48, 80, 141))
-        # A card that is sold as 16 GB has somewhat less free, and its owner has no use for the advice to get one
-        owned = len(resources.gpus), 1.1 * max(gpu.memory for gpu in resources.gpus) / GIB
-        larger = (pair for pair in sizes if pair[0] > owned[0] or pair[1] > owned[1])
-        yield from (f"{count}x{size}" for count, size in sorted(larger, key=lambda pair: (math.prod(pair), pair)))
+    if not resources.gpus:
+        return
+    owned_count = len(resources.gpus)
+    # A card that is sold as 16 GB has somewhat less free, and its owner has no use for the advice to get one
+    owned_gib = 1.1 * max(gpu.memory for gpu in resources.gpus) / GIB
+    larger = [
+        (count, size)
+        for count, size in product((1, 2, 4, 8), (12, 16, 24, 48, 80, 141))
+        if count > owned_count or (count == owned_count and size > owned_gib)
+    ]
+    for count, size in sorted(larger, key=lambda pair: (math.prod(pair), pair)):
+        yield f"{count}x{size}"
 
 
 def other_machine(job: Job, resources: Resources) -> list[Changes]:
     """The smallest machine that fits the job as it is, in the words that `plan` takes."""
+    hosts = [resources.host.free, *(2**power * GIB for power in range(1, 12) if 2**power * GIB > resources.host.free)]
     for cards in _card_choices(resources):
         gpus = described_gpus(cards) if cards else resources.gpus
         if cards and job.config.world_size not in (-1, len(gpus) * (job.config.num_nodes or 1)):
             continue
         work = job.workload(replace(resources, gpus=gpus))
-        for host in (resources.host.free, *(2**power * GIB for power in range(1, 12))):
+        for host in hosts:
             larger = replace(resources, gpus=gpus, host=Limit(host, "--host_gib"), disks={})
-            if host >= resources.host.free and fits_at_all(job, larger):
-                need = forecast(work, choose(work, job.config, larger))
-                short = any(need.disk_peak(uses) > limit.free for uses, limit in resources.disks.items())
-                changes = {"gpus": cards, "host_gib": host > resources.host.free and host // GIB}
-                changes["disk_gib"] = short and math.ceil(need.disk_peak() / GIB)
-                return [{name: value for name, value in changes.items() if value}]
+            if not fits_at_all(job, larger):
+                continue
+            changes: Changes = {}
+            if cards:
+                changes["gpus"] = cards
+            if host > resources.host.free:
+                changes["host_gib"] = host // GIB
+            need = forecast(work, choose(work, job.config, larger))
+            if any(need.disk_peak(uses) > limit.free for uses, limit in resources.disks.items()):
+                changes["disk_gib"] = math.ceil(need.disk_peak() / GIB)
+            return [changes]
     return []
 
 
 def as_flags(changes: Changes) -> str:
     """Options as they are typed."""
-    return " ".join(
-        f"--{name} {str(value).lower() if isinstance(value, bool) else value}" for name, value in changes.items()
-    )
+    flags = []
+    for name, value in changes.items():
+        typed = str(value).lower() if isinstance(value, bool) else value
+        flags.append(f"--{name} {typed}")
+    return " ".join(flags)
 
 # %% ../../nbs/planning/11_advice.ipynb #6f25dc50
 def _tokens_a_second(job: Job, resources: Resources) -> float:
@@ -140,11 +181,13 @@ def _tokens_a_second(job: Job, resources: Resources) -> float:
         settings = choose(work, job.config, resources)
     except Refused:
         return 0
-    return fits(work, settings, resources) * work.step_tokens / sum(time_of(work, settings, resources).values())
+    if not fits(work, settings, resources):
+        return 0
+    return work.step_tokens / sum(time_of(work, settings, resources).values())
 
 
 def _larger_steps(job: Job, ranks: int) -> list[Changes]:
-    """Those that leave an epoch at least half of the steps that the default does."""
+    """Larger steps, as long as an epoch keeps at least half of the steps that the default aims for."""
     examples = job.schedule(ranks).rows_per_step
     name, value = ("batch_size", job.config.batch_size) if job.config.batch_size else ("examples_per_step", examples)
     factors = [factor for factor in (2, 4, 8, 16, 32) if factor * examples * LEAST_STEPS // 2 <= len(job.corpus)]
@@ -153,13 +196,18 @@ def _larger_steps(job: Job, ranks: int) -> list[Changes]:
 
 def faster_options(job: Job, resources: Resources, rate: float, waits: bool) -> tuple[Changes, float] | None:
     """The best nearby options and their tokens a second, if that is at least 1.25 times `rate`."""
-    fixed = {name: "auto" for name in _AUTOMATIC if getattr(job.config, name) != "auto"}
-    nearby: list[Changes] = [{name: value} for name, value in fixed.items()] + [fixed] * (len(fixed) > 1)
+    released = _back_to_auto(job.config)
+    nearby: list[Changes] = [{name: value} for name, value in released.items()]
+    if len(released) > 1:
+        nearby.append(released)
     if waits and resources.gpus and not job.rows_per_step:  # A resumed run keeps its steps and its adapter
         steps = [{}, *_larger_steps(job, resources.ranks(job.config))]
+        # The first combination changes nothing
         learning = [step | rank for step, rank in product(steps, _lower_ranks(job)[:3])][1:]
-        nearby += learning + [fixed | changes for changes in learning if fixed]
-    found = [(changes, _tokens_a_second(_changed(job, changes), resources)) for changes in nearby]
-    best = max((speed for _, speed in found), default=0)
-    good = [(changes, speed) for changes, speed in found if speed >= max(0.95 * best, 1.25 * rate)]
+        nearby += learning
+        if released:
+            nearby += [released | changes for changes in learning]
+    timed = [(changes, _tokens_a_second(_changed(job, changes), resources)) for changes in nearby]
+    best = max((speed for _, speed in timed), default=0)
+    good = [(changes, speed) for changes, speed in timed if speed >= max(0.95 * best, 1.25 * rate)]
     return min(good, key=lambda pair: len(pair[0]), default=None)

@@ -58,8 +58,10 @@ LARGEST_GIB = 288  # Of any card that is sold
 
 def card_name(text: str) -> str | None:
     """The entry of `CARDS` that a driver's or a user's name for a card means."""
-    words = re.sub(r"(6000)\W*(ADA)|(PRO)\W*(6000)", r"\1\2\3\4", text.upper())
-    return next((word for word in re.findall(r"[A-Z0-9]+", words.replace("RTX", " ")) if word in CARDS), None)
+    # The table has these two names as one word, so join them first
+    joined = re.sub(r"(6000)\W*(ADA)|(PRO)\W*(6000)", r"\1\2\3\4", text.upper())
+    words = re.findall(r"[A-Z0-9]+", joined.replace("RTX", " "))
+    return next((word for word in words if word in CARDS), None)
 
 
 def card_of(gpu: Gpu) -> Card:
@@ -68,6 +70,7 @@ def card_of(gpu: Gpu) -> Card:
 
 # %% ../../nbs/planning/00_cards.ipynb #759154f8
 def _described(text: str) -> Gpu | None:
+    """The card that `text` gives by its size, its name or both."""
     if size := re.fullmatch(r"([1-9]\d*\.?\d*) ?(?:gi?b?)?", text):
         if float(size[1]) <= LARGEST_GIB:
             return Gpu(f"{size[1]} GiB card", int(float(size[1]) * GIB))
@@ -75,10 +78,13 @@ def _described(text: str) -> Gpu | None:
             raise Refused(
                 f"--gpus: no card has {size[1]} GiB, or that name. Give its GiB, or one of: {', '.join(CARDS)}."
             )
-    if not (name := card_name(text)):
+    name = card_name(text)
+    if not name:
         return None
-    card, size = CARDS[name], re.search(r"\b(\d{1,3}) ?(gi?b?)?\b", text)
-    sizes = [gib for gib in (card.gib, *card.other_gib) if not size or 0.9 < gib / int(size[1]) <= 1]
+    card = CARDS[name]
+    sizes = [card.gib, *card.other_gib]
+    if size := re.search(r"\b(\d{1,3}) ?(gi?b?)?\b", text):  # The driver may report a little less than is advertised
+        sizes = [gib for gib in sizes if 0.9 < gib / int(size[1]) <= 1]
     if not sizes:
         raise Refused(f"--gpus: we know of no {name} of that size. Leave the size out, or give only the size.")
     return Gpu(name, int(sizes[0] * GIB), card.bf16)
@@ -88,9 +94,11 @@ def _described(text: str) -> Gpu | None:
 def described_gpus(description: str) -> tuple[Gpu, ...]:
     """The cards of `--gpus 2x4090` or `--gpus 2x24`."""
     match = re.fullmatch(r"([1-9]\d{0,3}) *[x×*] *(.+?) *(: *fp16)?", description.lower().strip())
-    if not match or not (gpu := _described(match[2])):
+    gpu = _described(match[2]) if match else None
+    if not match or not gpu:
         raise Refused(
             f"--gpus cannot be {description!r}. Write the count and each card's GiB or name, such as 2x24 or 2x4090. "
             f"The names are: {', '.join(CARDS)}."
         )
-    return (Gpu(gpu.name, gpu.memory, gpu.bf16 and not match[3]),) * int(match[1])
+    count, _, only_fp16 = match.groups()
+    return (Gpu(gpu.name, gpu.memory, gpu.bf16 and not only_fp16),) * int(count)

@@ -44,7 +44,7 @@ class Resources:
     host: Limit
     cores: int = 8
     cpu_bf16: bool = False
-    disks: dict[tuple[str, ...], Limit] = field(default_factory=dict)  # By which of download, store and run share it
+    disks: dict[tuple[str, ...], Limit] = field(default_factory=dict)  # Each under its uses: download, store, run
     check: SelfCheck = SelfCheck()
     is_described: bool = False  # It is yet to be rented, so nothing has been downloaded or built there
 
@@ -55,13 +55,15 @@ class Resources:
 
     def ranks(self, config: Config) -> int:
         """The ranks on all machines, each of which is like this one."""
-        return len(self.gpus) * (config.num_nodes or 1) or max(config.num_nodes or 1, config.world_size)
+        nodes = config.num_nodes or 1
+        return len(self.gpus) * nodes if self.gpus else max(nodes, config.world_size)
 
     def rates(self, precision: str) -> Rates:
         """How fast it is: as measured, or else as assumed."""
-        share = 1 if self.gpus else self.cores / rank_threads(1)  # The check ran with the threads of a single rank
-        measured = {name: rate * (1 if name == "bus" else share) for name, rate in self.check.rates.items()}
-        return replace(assumed_rates(next(iter(self.gpus), None), self.cores, precision), **measured)
+        scale = 1 if self.gpus else self.cores / rank_threads(1)  # The check ran with the threads of a single rank
+        measured = {name: rate if name == "bus" else rate * scale for name, rate in self.check.rates.items()}
+        gpu = self.gpus[0] if self.gpus else None
+        return replace(assumed_rates(gpu, self.cores, precision), **measured)
 
     @property
     def card(self) -> Limit:
@@ -71,9 +73,9 @@ class Resources:
 # %% ../../nbs/planning/07_choice.ipynb #8edca150
 def demands(need: Forecast, resources: Resources) -> list[tuple[str, float, Limit]]:
     """Each resource's name, the need and the limit."""
-    found = [("Each GPU", need.device_peak, resources.card)] if resources.gpus else []
-    found.append(("Host RAM", need.host_peak, resources.host))
-    return found + [("Disk", need.disk_peak(uses), limit) for uses, limit in resources.disks.items()]
+    needs = [("Each GPU", need.device_peak, resources.card)] if resources.gpus else []
+    needs.append(("Host RAM", need.host_peak, resources.host))
+    return needs + [("Disk", need.disk_peak(uses), limit) for uses, limit in resources.disks.items()]
 
 
 def fits(work: Workload, settings: Settings, resources: Resources) -> bool:
@@ -85,7 +87,8 @@ def time_of(work: Workload, settings: Settings, resources: Resources) -> Causes:
     """A step's seconds by cause, on this machine."""
     need = forecast(work, settings)
     uncached = min(need.mapped, max(0, need.host_peak + need.mapped - resources.host.free))
-    gpu, rates = next(iter(resources.gpus), None), resources.rates(settings.precision)
+    gpu = resources.gpus[0] if resources.gpus else None
+    rates = resources.rates(settings.precision)
     return step_seconds(work, settings, gpu, resources.cores, uncached, rates)
 
 # %% ../../nbs/planning/07_choice.ipynb #f04fbf09
@@ -99,23 +102,25 @@ def choose_precision(config: Config, resources: Resources, size: ModelSize | Non
         return asked
     if has_bf16:
         return "bf16"
-    return "fp16_autocast" if resources.gpus and not (size and size.overflows_fp16) else "fp32"
+    overflows_fp16 = size is not None and size.overflows_fp16
+    return "fp16_autocast" if resources.gpus and not overflows_fp16 else "fp32"
 
 
 def is_large_for_cpu(work: Workload, resources: Resources) -> bool:
-    """Whether `auto` recomputes every block to leave the RAM to the store."""
+    """Whether `auto` checkpoints every block to leave the RAM to the store."""
     return not resources.gpus and sum(work.size.frozen_bytes) + sum(work.size.trained_weights) * 4 > GIB
 
 # %% ../../nbs/planning/07_choice.ipynb #0ff96707
-def _pass_sizes(work: Workload, config: Config, source: str) -> list[int]:
-    # Streamed weights cross the bus for each micro-batch, so there a step's may become one
-    whole = max(work.pass_tokens, work.merged_tokens * (source == "streamed"))
-    if config.tokens_per_pass == "auto":
-        cuts = [2**power for power in range(math.ceil(math.log2(whole / work.longest_row)) + 1)]
-        return [max(work.longest_row, -(-whole // cut)) for cut in cuts]
+def _micro_batch_sizes(work: Workload, config: Config, source: str) -> list[int]:
+    largest = work.pass_tokens
+    if source == "streamed":  # The weights cross the bus for each micro-batch, so a step's micro-batches may be merged
+        largest = max(largest, work.merged_tokens)
+    if config.tokens_per_pass == "auto":  # Halve it until it holds only the longest example
+        halvings = math.ceil(math.log2(largest / work.longest_row))
+        return [max(work.longest_row, math.ceil(largest / 2**times)) for times in range(halvings + 1)]
     if config.tokens_per_pass < work.longest_row:
         raise Refused(f"--tokens_per_pass must be at least {work.longest_row}, the longest row. Raise it, or use auto.")
-    return [min(config.tokens_per_pass, whole)]
+    return [min(config.tokens_per_pass, largest)]
 
 
 def _sources(work: Workload, config: Config, resources: Resources) -> list[str]:
@@ -123,7 +128,11 @@ def _sources(work: Workload, config: Config, resources: Resources) -> list[str]:
         return ["gathered"]
     if config.weight_source != "auto":
         return [config.weight_source]
-    return ["resident", "streamed", "gathered"][: 2 + (resources.ranks(config) > 1) if resources.gpus else 1]
+    if not resources.gpus:
+        return ["resident"]
+    if resources.ranks(config) == 1:
+        return ["resident", "streamed"]
+    return ["resident", "streamed", "gathered"]
 
 # %% ../../nbs/planning/07_choice.ipynb #6b8f331a
 def _offload_counts(work: Workload, config: Config, resources: Resources, source: str) -> range:
@@ -132,13 +141,16 @@ def _offload_counts(work: Workload, config: Config, resources: Resources, source
         if source == "streamed" and config.weight_source == "streamed" and not resources.gpus:
             return range(blocks, blocks + 1)
         may_offload = resources.gpus and config.use_cpu_offload and source != "resident"
-        return range(source == "streamed", blocks + 1 if may_offload else 1)
+        fewest = 1 if source == "streamed" else 0
+        most = blocks if may_offload else 0
+        return range(fewest, most + 1)
     if not resources.gpus:
         raise Refused("--gpu_blocks needs a GPU; CPU ranks always read the store in place. Leave it out.")
     offloaded = max(0, blocks - config.gpu_blocks)
     if offloaded and not config.use_cpu_offload:
         raise Refused(f"--gpu_blocks {config.gpu_blocks} of {blocks} needs offload. Leave out --use_cpu_offload false.")
-    if source != "gathered" and bool(offloaded) != (source == "streamed"):
+    contradicts_source = (source == "resident" and offloaded) or (source == "streamed" and not offloaded)
+    if contradicts_source:
         if source == config.weight_source:
             raise Refused(
                 f"--gpu_blocks {config.gpu_blocks} of {blocks} rules out --weight_source {source}. Leave one out."
@@ -147,23 +159,40 @@ def _offload_counts(work: Workload, config: Config, resources: Resources, source
     return range(offloaded, offloaded + 1)
 
 # %% ../../nbs/planning/07_choice.ipynb #82f52056
+def _can_checkpoint_selectively(work: Workload, config: Config, resources: Resources) -> bool:
+    """Whether blocks run the fused matmul and flash attention, whose outputs selective checkpointing keeps."""
+    size = work.size
+    if not size.packed or size.capped or any(size.trained_weights):
+        return False
+    if not {"matmul", "attention"}.isdisjoint(resources.check.turned_off(config)):
+        return False
+    return not resources.gpus or choose_precision(config, resources, size) == "bf16"
+
+
 def _checkpointing(work: Workload, config: Config, resources: Resources) -> list[dict[str, Any]]:
     """The allowed values of `recomputed_blocks`, `kept` and `mlp_tile`."""
-    size, off, asked = work.size, resources.check.turned_off(config), config.use_gradient_checkpointing
+    size = work.size
+    asked = config.use_gradient_checkpointing
     if asked == "auto" and is_large_for_cpu(work, resources):
         asked = True
-    counts = {True: [size.blocks], False: [0], "auto": sorted({size.blocks * n // 16 for n in range(17)})}[asked]
-    if config.mlp_tile_tokens not in ("auto", 0) and "tiling" not in off:
+    if asked == "auto":
+        counts = sorted({size.blocks * sixteenths // 16 for sixteenths in range(17)})
+    else:
+        counts = [size.blocks if asked else 0]
+
+    may_tile = "tiling" not in resources.check.turned_off(config)
+    if config.mlp_tile_tokens not in ("auto", 0) and may_tile:
         if not size.mlp:
             raise Refused("--mlp_tile_tokens needs a dense MLP in every block, and this model has none. Leave it out.")
         return [{"recomputed_blocks": count, "mlp_tile": config.mlp_tile_tokens} for count in counts]
-    found: list[dict[str, Any]] = [{"recomputed_blocks": count} for count in counts]
-    has_ops = size.packed and not size.capped and not any(size.trained_weights) and not {"matmul", "attention"} & {*off}
-    if asked == "auto" and has_ops and (not resources.gpus or choose_precision(config, resources, work.size) == "bf16"):
-        found += [{"recomputed_blocks": n, "kept": kept} for n in counts[:-1:2] for kept in ("matmuls", "attention")]
-    if asked and size.mlp and config.mlp_tile_tokens == "auto" and "tiling" not in off:
-        found.append({"recomputed_blocks": size.blocks, "mlp_tile": 4096 if resources.gpus else 1024})
-    return found
+
+    levels: list[dict[str, Any]] = [{"recomputed_blocks": count} for count in counts]
+    if asked == "auto" and _can_checkpoint_selectively(work, config, resources):
+        for count in counts[:-1:2]:  # Every other count keeps the search short. The last leaves no block to keep more
+            levels += [{"recomputed_blocks": count, "kept": kept} for kept in ("matmuls", "attention")]
+    if asked and size.mlp and config.mlp_tile_tokens == "auto" and may_tile:
+        levels.append({"recomputed_blocks": size.blocks, "mlp_tile": 4096 if resources.gpus else 1024})
+    return levels
 
 # %% ../../nbs/planning/07_choice.ipynb #30d7ecb3
 def _fewest_offloaded(work: Workload, base: Settings, counts: range, resources: Resources) -> Settings:
@@ -172,61 +201,86 @@ def _fewest_offloaded(work: Workload, base: Settings, counts: range, resources: 
 
     if len(counts) == 1 or not fits_card(counts[-1]):
         return replace(base, offloaded_blocks=counts[-1])
-    return replace(base, offloaded_blocks=counts[bisect_left(counts, True, hi=len(counts) - 1, key=fits_card)])
+    first_fitting = bisect_left(counts, True, hi=len(counts) - 1, key=fits_card)
+    return replace(base, offloaded_blocks=counts[first_fitting])
 
 
-def _compiles(work: Workload, config: Config, resources: Resources) -> bool:
-    """Whether it can. Emulated 16-bit matmuls hide from the compiler."""
+def _can_compile(work: Workload, config: Config, resources: Resources) -> bool:
+    """Whether blocks can be compiled. They cannot if 16-bit matmuls are emulated, which the compiler would not see."""
     native = is_native(resources.device, compute_dtype(choose_precision(config, resources, work.size)))
     return work.training and native and "compile" not in resources.check.turned_off(config)
 
 # %% ../../nbs/planning/07_choice.ipynb #9d2e8bc2
+def _activation_offloads(config: Config, resources: Resources) -> list[Any]:
+    if config.use_activation_cpu_offload != "auto":
+        return [config.use_activation_cpu_offload]
+    return [False, True] if resources.gpus else [False]
+
+
+def _no_sync_values(work: Workload, config: Config, settings: Settings) -> list[bool]:
+    if config.no_sync != "auto":
+        return [bool(config.no_sync)]
+    may_pay = settings.world_size > 1 and work.training and micro_batches(work, settings) > 1
+    return [False, True] if may_pay else [False]
+
+
 def candidates(work: Workload, config: Config, resources: Resources) -> Iterator[Settings]:
     """The allowed settings, each with as few blocks offloaded as its card needs."""
-    moves = [False, True][: 1 + bool(resources.gpus)]
-    moves = moves if config.use_activation_cpu_offload == "auto" else [config.use_activation_cpu_offload]
-    ranks, levels = resources.ranks(config), _checkpointing(work, config, resources)
+    offloads = _activation_offloads(config, resources)
+    levels = _checkpointing(work, config, resources)
+    has_alternatives = len(offloads) > 1 or len(levels) > 1
     shared = Settings(
         resources.device,
-        ranks,
+        resources.ranks(config),
         choose_precision(config, resources, work.size),
         strategy=config.sharding_strategy,
         nodes=config.num_nodes or 1,
-        compile=config.compile is True and _compiles(work, config, resources),
+        compile=config.compile is True and _can_compile(work, config, resources),
         plain_paths=resources.check.turned_off(config),
     )
     for source in _sources(work, config, resources):
-        counts, sizes = _offload_counts(work, config, resources, source), _pass_sizes(work, config, source)
-        for tokens, level, move, no_sync in product(sizes if counts else (), levels, moves, (False, True)):
+        counts = _offload_counts(work, config, resources, source)
+        sizes = _micro_batch_sizes(work, config, source)
+        if not counts:
+            continue
+        for tokens, level, offload in product(sizes, levels, offloads):
             base = replace(shared, weight_source=source, tokens_per_pass=tokens, offloaded_blocks=counts[-1], **level)
-            pays = ranks > 1 and work.training and micro_batches(work, base) > 1
-            if move and not base.recomputed_blocks and (len(moves) > 1 or len(levels) > 1):
-                continue
-            if no_sync != config.no_sync if config.no_sync != "auto" else no_sync and not pays:
-                continue
-            if config.mlp_tile_tokens != "auto" or base.mlp_tile < tokens:
-                yield _fewest_offloaded(
-                    work, replace(base, offload_activations=move, no_sync=no_sync), counts, resources
-                )
+            if offload and not base.recomputed_blocks and has_alternatives:
+                continue  # Activations are offloaded with no checkpointing only if the user has asked for just that
+            if config.mlp_tile_tokens == "auto" and base.mlp_tile >= tokens:
+                continue  # The micro-batch would be a single tile
+            for no_sync in _no_sync_values(work, config, base):
+                settings = replace(base, offload_activations=offload, no_sync=no_sync)
+                yield _fewest_offloaded(work, settings, counts, resources)
 
 # %% ../../nbs/planning/07_choice.ipynb #7f24fbb3
-_HOST_SHARE = 0.8  # Of the host's RAM, that `auto` aims to stay within
+_HOST_SHARE = 0.8  # The share of the host's RAM that `auto` aims to stay within
 
 
-def _roomy(resources: Resources) -> Resources:
+def _with_headroom(resources: Resources) -> Resources:
+    """The limits that `auto` aims for. They leave out the disks, which no setting helps."""
     return replace(resources, host=replace(resources.host, free=int(_HOST_SHARE * resources.host.free)), disks={})
 
 
 def _pressure(work: Workload, settings: Settings, resources: Resources) -> list[float]:
-    """Each memory's need over its limit, the worst first. One that has room enough gives no reason to save more."""
+    """Each memory's need over its limit, the worst first.
+
+    A memory that is large enough counts as just full, so that saving more of it gains nothing.
+    """
     shares = {name: need / max(1, limit.free) for name, need, limit in demands(forecast(work, settings), resources)}
-    host = max(shares.pop("Host RAM"), _HOST_SHARE)
-    return sorted([host, *(max(share, 1) for name, share in shares.items() if name != "Disk")], reverse=True)
+    pressures = [max(shares["Host RAM"], _HOST_SHARE)]
+    if "Each GPU" in shares:
+        pressures.append(max(shares["Each GPU"], 1))
+    return sorted(pressures, reverse=True)
 
 
 def _cost(work: Workload, settings: Settings, resources: Resources) -> float:
     """A step's time. The bus may be slower than we think, so each use of it must gain a little to be worth the risk."""
-    risk = 0.02 * bool(settings.offloaded_blocks) + 0.01 * settings.offload_activations
+    risk = 0.0
+    if settings.offloaded_blocks:
+        risk += 0.02
+    if settings.offload_activations:
+        risk += 0.01
     return sum(time_of(work, settings, resources).values()) * (1 + risk)
 
 # %% ../../nbs/planning/07_choice.ipynb #20e6bc1d
@@ -235,20 +289,22 @@ COMPILE_SECONDS = 60
 
 def compile_gain(work: Workload, settings: Settings, resources: Resources) -> float:
     """The seconds that compiled blocks would save over the whole run."""
-    eager, compiled = (time_of(work, replace(settings, compile=value), resources) for value in (False, True))
+    eager = time_of(work, replace(settings, compile=False), resources)
+    compiled = time_of(work, replace(settings, compile=True), resources)
     return work.steps * (sum(eager.values()) - sum(compiled.values()))
 
 
 def choose(work: Workload, config: Config, resources: Resources) -> Settings:
     """The fastest allowed settings that fit in memory."""
     allowed = list(candidates(work, config, resources))
-    roomy = _roomy(resources)
-    if not (fitting := [settings for settings in allowed if fits(work, settings, roomy)]):
-        return min(allowed, key=lambda one: (_pressure(work, one, resources), _cost(work, one, resources)))
+    aimed_for = _with_headroom(resources)
+    fitting = [settings for settings in allowed if fits(work, settings, aimed_for)]
+    if not fitting:
+        return min(allowed, key=lambda option: (_pressure(work, option, resources), _cost(work, option, resources)))
     best = min(fitting, key=lambda settings: _cost(work, settings, resources))
-    may_compile = config.compile == "auto" and _compiles(work, config, resources)
+    may_compile = config.compile == "auto" and _can_compile(work, config, resources)
     if may_compile and compile_gain(work, best, resources) > 2 * COMPILE_SECONDS:
-        return replace(best, compile=fits(work, replace(best, compile=True), roomy))
+        return replace(best, compile=fits(work, replace(best, compile=True), aimed_for))
     return best
 
 # %% ../../nbs/planning/07_choice.ipynb #a7a2fc76
@@ -256,8 +312,13 @@ def leaner(work: Workload, config: Config, resources: Resources, chosen: Setting
     """What to try after a CUDA out-of-memory: the allowed settings that need the least of the card."""
     if not resources.gpus:
         return None
-    no_room = replace(resources, gpus=tuple(replace(gpu, memory=0) for gpu in resources.gpus))
-    options = [s for s in candidates(work, config, no_room) if forecast(work, s).host_peak <= resources.host.free]
+    # For cards with no memory, every candidate offloads as many blocks as it may
+    full_cards = replace(resources, gpus=tuple(replace(gpu, memory=0) for gpu in resources.gpus))
+    options = [
+        settings
+        for settings in candidates(work, config, full_cards)
+        if forecast(work, settings).host_peak <= resources.host.free
+    ]
     best = min([chosen, *reversed(options)], key=lambda settings: forecast(work, settings).device_peak)
     if best == chosen:
         return None
@@ -266,51 +327,66 @@ def leaner(work: Workload, config: Config, resources: Resources, chosen: Setting
     return replace(best, plain_paths=(*best.plain_paths, *unchecked))
 
 # %% ../../nbs/planning/07_choice.ipynb #73a9a5c6
-def _room_made(work: Workload, without: Settings, resources: Resources) -> str:
+def _purpose(work: Workload, without: Settings, resources: Resources) -> str:
     """What a saving is for: the memory that would be short under the settings `without` it."""
-    short = [name for name, need, limit in demands(forecast(work, without), _roomy(resources)) if need > limit.free]
+    needs = demands(forecast(work, without), _with_headroom(resources))
+    short = [name for name, need, limit in needs if need > limit.free]
     places = ["in host RAM" if name == "Host RAM" else "on the GPU" for name in short]
     return f"the fastest way to make room {' and '.join(places)}" if places else "that is no slower"
 
 
+def _precision_reason(resources: Resources, settings: Settings) -> str:
+    if resources.gpus and settings.precision == "fp32":
+        return "fp32, since this GPU has no bf16, and this model overflows in fp16"
+    return f"{settings.precision}, the fastest that this {'GPU' if resources.gpus else 'CPU'} has in hardware"
+
+
+def _checkpointing_reason(work: Workload, resources: Resources, settings: Settings) -> str:
+    purpose = _purpose(work, replace(settings, recomputed_blocks=0, kept="all", offload_activations=False), resources)
+    if settings.kept != "all":
+        why = f"the others keep the outputs of their {settings.kept}, {purpose}"
+    elif is_large_for_cpu(work, resources):
+        why = "on CPU ranks a large model leaves the RAM to its store"
+    elif settings.recomputed_blocks:
+        why = purpose
+    else:
+        why = "every block's activations fit"
+    return f"{settings.recomputed_blocks} of {work.size.blocks} blocks recomputed: {why}"
+
+
+def _micro_batch_reason(work: Workload, resources: Resources, settings: Settings) -> str:
+    if settings.tokens_per_pass >= work.pass_tokens:
+        why = "a whole batch fits"
+    else:
+        why = _purpose(work, replace(settings, tokens_per_pass=work.pass_tokens), resources)
+    return f"{settings.tokens_per_pass:,}: {why}"
+
+# %% ../../nbs/planning/07_choice.ipynb #d0c966ea
 def reasons(work: Workload, config: Config, resources: Resources, settings: Settings) -> list[str]:
     """Why each option on `auto` got its value."""
-    blocks, where = work.size.blocks, "GPU" if resources.gpus else "CPU"
-    saving = _room_made(work, replace(settings, recomputed_blocks=0, kept="all", offload_activations=False), resources)
-    cutting = _room_made(work, replace(settings, tokens_per_pass=work.pass_tokens), resources)
-    if is_large_for_cpu(work, resources):
-        recompute = "on CPU ranks a large model leaves the RAM to its store"
-    else:
-        recompute = saving if settings.recomputed_blocks else "every block's activations fit"
-    whole = settings.tokens_per_pass >= work.pass_tokens
-    if settings.kept != "all":
-        recompute = f"the others keep the outputs of their {settings.kept}, {saving}"
-    precision = f"the fastest that this {where} has in hardware"
-    if resources.gpus and settings.precision == "fp32":
-        precision = "since this GPU has no bf16, and this model overflows in fp16"
-    found = {
-        "precision": f"{settings.precision}, {precision}",
-        "use_gradient_checkpointing": f"{settings.recomputed_blocks} of {blocks} blocks recomputed: {recompute}",
-        "tokens_per_pass": f"{settings.tokens_per_pass:,}: {'a whole batch fits' if whole else cutting}",
+    by_option = {
+        "precision": _precision_reason(resources, settings),
+        "use_gradient_checkpointing": _checkpointing_reason(work, resources, settings),
+        "tokens_per_pass": _micro_batch_reason(work, resources, settings),
     }
-    if _compiles(work, config, resources):
+    if _can_compile(work, config, resources):
         gain = compile_gain(work, settings, resources)
         saves = f"it would save about {duration(gain)}" if gain > 0 else "it would save no time"
-        found["compile"] = f"{str(settings.compile).lower()}: {saves}, and takes about {duration(COMPILE_SECONDS)}"
+        by_option["compile"] = f"{str(settings.compile).lower()}: {saves}, and takes about {duration(COMPILE_SECONDS)}"
     if settings.mlp_tile:
-        found["mlp_tile_tokens"] = f"{settings.mlp_tile:,}: the MLP of a whole micro-batch needs too much room"
+        by_option["mlp_tile_tokens"] = f"{settings.mlp_tile:,}: the MLP of a whole micro-batch needs too much room"
     if settings.world_size > 1 and micro_batches(work, settings) > 1:
-        found["no_sync"] = (
-            "true: gradients are reduced once a step"
-            if settings.no_sync
-            else "false: unsharded gradients would cost more"
-        )
+        if settings.no_sync:
+            by_option["no_sync"] = "true: gradients are reduced once a step"
+        else:
+            by_option["no_sync"] = "false: unsharded gradients would cost more"
     if resources.gpus:
-        rest = "the rest stay on the host" if settings.offloaded_blocks else "they all fit"
         if work.size.block_bytes:
-            found["weight_source"] = f"{settings.weight_source}, the fastest that fits"
-        found["gpu_blocks"] = f"{blocks - settings.offloaded_blocks} of {blocks} stay on the GPU: {rest}"
-        found["use_activation_cpu_offload"] = (
+            by_option["weight_source"] = f"{settings.weight_source}, the fastest that fits"
+        blocks = work.size.blocks
+        rest = "the rest stay on the host" if settings.offloaded_blocks else "they all fit"
+        by_option["gpu_blocks"] = f"{blocks - settings.offloaded_blocks} of {blocks} stay on the GPU: {rest}"
+        by_option["use_activation_cpu_offload"] = (
             "true: the card needs the room" if settings.offload_activations else "false: it would gain nothing"
         )
-    return [f"{option}: {reason}" for option, reason in found.items() if getattr(config, option) == "auto"]
+    return [f"{option}: {reason}" for option, reason in by_option.items() if getattr(config, option) == "auto"]

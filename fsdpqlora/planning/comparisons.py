@@ -59,13 +59,16 @@ class RandomStore(Store):
 
     def __init__(self, path: Path, device: str, widths: Widths, blocks: int = 1, has_experts: bool = False) -> None:
         _random_config(widths, blocks, has_experts).save_pretrained(path)
-        self.path, self.format = path, "nf4"
+        self.path = path
+        self.format = "nf4"
         self.parts: dict[str, Parts] = {}
         for name, slot in slots_of(skeleton(path)).items():
             generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
             values = torch.randn(slot.shape, generator=generator, device=device, dtype=torch.bfloat16)
             values /= math.sqrt(slot.shape[-1])
-            parts = quantize(values) if slot.quantized else {"values": values + (values.ndim == 1)}
+            if values.ndim == 1:  # A norm's weights lie around 1
+                values += 1
+            parts = quantize(values) if slot.quantized else {"values": values}
             self.parts[name] = {key: part.cpu() for key, part in parts.items()}
         self.manifest = {"tensors": list(self.parts)}
 
@@ -74,22 +77,24 @@ class RandomStore(Store):
 
 # %% ../../nbs/planning/05_comparisons.ipynb #a7504e7c
 def _adapter_values(name: str, like: Tensor) -> Tensor:
-    return fresh_values(0)(name.replace("lora_B", "lora_b"), like) / 4  # A zero `B` would give `A` no gradient
+    # Under another name `B` is random too. A zero `B` would give `A` no gradient
+    return fresh_values(0)(name.replace("lora_B", "lora_b"), like) / 4
 
 
 class NotThePath(Exception):
-    """The machine lacks something, or plain PyTorch fails too."""
+    """A failure that is not the fast path's fault: the machine lacks something, or plain PyTorch fails too."""
 
 
-def _raise(reason: str) -> None:
-    """Compiling fails with an error mostly for want of a compiler, its headers or Triton."""
+def _on_compile_failure(reason: str) -> None:
+    """Compiling mostly fails for want of a compiler, its headers or Triton, which says nothing of the path."""
     raise NotThePath(reason.partition("without it: ")[2])
 
 
 def _stepper(store: RandomStore, settings: Settings) -> Callable[[], list[Tensor]]:
     """A function that takes a step, and returns the loss and the gradients."""
     spec = new_spec(store.path, skeleton(store.path), Config("random", lora_rank=16))
-    model, dtype = assemble(store, spec, _adapter_values, settings, notify=_raise), compute_dtype(settings.precision)
+    model = assemble(store, spec, _adapter_values, settings, notify=_on_compile_failure)
+    dtype = compute_dtype(settings.precision)
     ids = np.random.default_rng(0).integers(512, size=max(LENGTHS))
     batch = collate([(ids[-length:], np.arange(length) > 0) for length in LENGTHS], device=settings.device)
 
@@ -132,17 +137,21 @@ def _sides(path: str, base: Settings, tokens: int) -> tuple[Settings, Settings]:
     }
     plain = replace(base, plain_paths=(*base.plain_paths, path), **needs.get(path, {}))
     fast = replace(plain, plain_paths=tuple(other for other in base.plain_paths if other != path))
-    return plain, replace(fast, compile=path == "compile", mlp_tile=(tokens // 2 + 1) * (path == "tiling"))
+    mlp_tile = tokens // 2 + 1 if path == "tiling" else 0
+    return plain, replace(fast, compile=path == "compile", mlp_tile=mlp_tile)
 
 
 def _builders(path: str, folder: Path, base: Settings, widths: Widths, cards: int) -> list[Callable[[], Callable]]:
     """For the plain side and the fast one, a function that builds its step."""
-    only_moves = path in ("streaming", "offload", "peer")
-    blocks = 3 if only_moves else 1
-    store = RandomStore(folder, base.device, Widths() if only_moves else widths, blocks, has_experts=path == "experts")
+    only_moves_bytes = path in ("streaming", "offload", "peer")
+    blocks = 3 if only_moves_bytes else 1
+    if only_moves_bytes:
+        widths = Widths()
+    store = RandomStore(folder, base.device, widths, blocks, has_experts=path == "experts")
     base = replace(base, tokens_per_pass=sum(LENGTHS), recomputed_blocks=blocks, weight_source="resident")
     special: dict[str, Callable] = {"few_tokens": _few_tokens, "peer": partial(_peer_copies, cards=cards)}
-    return [partial(special.get(path, _stepper), store, settings) for settings in _sides(path, base, sum(LENGTHS))]
+    build = special.get(path, _stepper)
+    return [partial(build, store, settings) for settings in _sides(path, base, sum(LENGTHS))]
 
 
 def compare(path: str, folder: Path, base: Settings, widths: Widths, cards: int = 1) -> dict[str, Any]:
@@ -155,8 +164,9 @@ def compare(path: str, folder: Path, base: Settings, widths: Widths, cards: int 
         raise NotThePath(f"{type(error).__name__}: {error}") from error
     del plain  # Its weights would take the card's memory
     fast = build_fast()
-    # Twice, since the second step finds buffers that the first has used
-    errors = [(a - b).norm() / b.norm() for _ in range(2) for a, b in zip(fast(), expected, strict=True)]
+    errors = []
+    for _ in range(2):  # The second step finds buffers that the first has used
+        errors += [(actual - wanted).norm() / wanted.norm() for actual, wanted in zip(fast(), expected, strict=True)]
     worst = torch.stack(errors).max().item()
     is_close = worst < (1e-3 if base.precision == "fp32" else 0.08)
     return {"verdict": "ok" if is_close else "wrong", "detail": f"its result is off by {worst:.1%}"}
@@ -175,8 +185,10 @@ def _seconds(device: str, function: Callable[[], Any], repeats: int = 9) -> floa
 
 
 def _link_rates(device: str, cards: int) -> dict[str, float]:
-    source, link = torch.ones(8 * RING_BUFFER_BYTES, dtype=torch.uint8), link_to(torch.device(device))
-    target, ring = torch.empty_like(source, device=device), Ring(link, RING_BUFFER_BYTES)
+    source = torch.ones(8 * RING_BUFFER_BYTES, dtype=torch.uint8)
+    link = link_to(torch.device(device))
+    target = torch.empty_like(source, device=device)
+    ring = Ring(link, RING_BUFFER_BYTES)
     copies = {"bus": lambda: link.finish(ring.send(target, {0: source}, link.computed()))}
     if cards > 1:
         copies["peer"] = partial(target.copy_, torch.empty_like(target, device="cuda:1"))
@@ -196,20 +208,27 @@ def _size_to_time(device: str, dtype: torch.dtype) -> int:
 
 def measure_rates(settings: Settings, cards: int = 1) -> dict[str, float]:
     """Fields of `Rates`, on this machine."""
-    device, dtype = settings.device, compute_dtype(settings.precision)
+    device = settings.device
+    dtype = compute_dtype(settings.precision)
     n = _size_to_time(device, dtype)
     x, wide = (torch.randn(n, columns, device=device).to(dtype) for columns in (2 * n, 4 * n))
     layer = QuantizedLinear(quantize(torch.randn(4 * n, 2 * n, device=device).bfloat16()), (4 * n, 2 * n))
-    layer.fused, heads = "matmul" not in settings.plain_paths, x.view(1, n, -1, 64).transpose(1, 2)
+    layer.fused = "matmul" not in settings.plain_paths
+    heads = x.view(1, n, -1, 64).transpose(1, 2)
     attend = partial(packed_attention, None, heads, heads, heads, None, example_bounds=ExampleBounds([n], x.device))
-    jobs: list[Callable[[], Any]] = [
-        lambda: layer(x),
-        lambda: layer(x[: n // 16]),
-        partial(attend, flash="attention" not in settings.plain_paths),
-    ]
     with fastest_matmuls(device, dtype):
-        many, few, attention, memory = (_seconds(device, job) for job in [*jobs, lambda: wide * 2])
-    weights, multiplying = 8 * n**2, max((many - few) * 16 / 15, many / 2)
-    rates = {"matmul": 2 * n * weights / multiplying, "attention": 4 * n**3 / attention}
-    rates |= {"dequantize": weights / max(many - multiplying, few / 8), "memory": 2 * wide.nbytes / memory}
+        many_tokens = _seconds(device, lambda: layer(x))
+        few_tokens = _seconds(device, lambda: layer(x[: n // 16]))
+        attention = _seconds(device, partial(attend, flash="attention" not in settings.plain_paths))
+        memory = _seconds(device, lambda: wide * 2)
+    # The two Linear calls differ by 15/16 of the matmul. The floors keep noise from giving absurd rates
+    multiplying = max((many_tokens - few_tokens) * 16 / 15, many_tokens / 2)
+    dequantizing = max(many_tokens - multiplying, few_tokens / 8)
+    weights = 8 * n**2
+    rates = {
+        "matmul": 2 * n * weights / multiplying,
+        "attention": 4 * n**3 / attention,
+        "dequantize": weights / dequantizing,
+        "memory": 2 * wide.nbytes / memory,
+    }
     return rates | _link_rates(device, cards)

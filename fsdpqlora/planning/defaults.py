@@ -21,7 +21,8 @@ from ..data.sources import Part, first_row, is_dummy, is_path, parts_of
 from ..training.losses import loss_of
 
 # %% ../../nbs/planning/13_defaults.ipynb #935b1c03
-DUMMY_CONTEXT, PROSE_CONTEXT = 512, 2048
+DUMMY_CONTEXT = 512
+PROSE_CONTEXT = 2048
 
 
 def _is_prose(part: Part) -> bool:
@@ -39,11 +40,14 @@ def default_context(config: Config, model: Any) -> int:
     return min(limit, PROSE_CONTEXT) if is_prose else limit
 
 # %% ../../nbs/planning/13_defaults.ipynb #531c006f
-LEAST_STEPS, USUAL_EXAMPLES, MOST_EXAMPLES, STEP_TOKENS = 32, 16, 128, 2**14
+LEAST_STEPS = 32
+USUAL_EXAMPLES = 16
+MOST_EXAMPLES = 128
+STEP_TOKENS = 2**14
 
 
 def default_examples_per_step(n_examples: int, mean_tokens: float) -> int:
-    """For a corpus of this size."""
+    """The examples in a step, for a corpus of this size."""
     largest = min(MOST_EXAMPLES, max(USUAL_EXAMPLES, STEP_TOKENS / mean_tokens))
     wanted = max(1, min(n_examples / LEAST_STEPS, largest))
     return 2 ** math.floor(math.log2(wanted))
@@ -62,35 +66,39 @@ _OTHER_OPTIMIZERS = {"sgd": 350, "adadelta": 700}  # Roughly how many times Adam
 def default_rate(
     config: Config, model: Any, examples_per_step: int, steps: int, labels_per_example: float = 0
 ) -> float:
-    """The learning rate, to two figures."""
+    """The learning rate, to two significant figures."""
+    is_preference = wanted_kind(config) != "plain"
     rate = _rate_for_width(model)
-    rate *= 1.5 if steps < 100 else 1
-    labels = examples_per_step * labels_per_example * (wanted_kind(config) == "plain")  # A preference is one verdict
+    if steps < 100:
+        rate *= 1.5
+    # A preference example is one verdict however long its reply is, so its labels do not make a step less noisy
+    labels = 0 if is_preference else examples_per_step * labels_per_example
     rate *= min(1, math.sqrt(max(examples_per_step / 4, labels / 128)))
     if config.has_adapter:
         rate *= 32 / config.lora_alpha / (math.sqrt(config.lora_rank) if config.use_rslora else 1)
     else:
         rate /= 10
-    if wanted_kind(config) != "plain":
+    if is_preference:
         rate *= PREFERENCE_SHARE
     rate *= _OTHER_OPTIMIZERS.get(config.optimizer, 1)
     return float(f"{rate:.1e}")
 
 # %% ../../nbs/planning/13_defaults.ipynb #f03465ba
 def objective_defaults(config: Config, labels: dict[str, int]) -> dict[str, float]:
-    """`labels` counts the examples that are `true` and `false`."""
-    good, bad = labels.get("true", 0), labels.get("false", 0)
-    found = {"beta": 2.5 if config.objective == "simpo" else 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}
+    """Values for the objective's options on `auto`. `labels` counts the examples that are `true` and `false`."""
+    good = labels.get("true", 0)
+    bad = labels.get("false", 0)
+    values = {"beta": 2.5 if config.objective == "simpo" else 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}
     is_uneven = 0 < min(good, bad) < 0.75 * max(good, bad)
     if is_uneven and config.desirable_weight == config.undesirable_weight == "auto":
         rarer = "desirable_weight" if good < bad else "undesirable_weight"
-        found[rarer] = round(max(good, bad) / min(good, bad), 2)
+        values[rarer] = round(max(good, bad) / min(good, bad), 2)
     asked = asks_of(loss_of(config))
-    return {name: value for name, value in found.items() if name in asked and getattr(config, name) == "auto"}
+    return {name: value for name, value in values.items() if name in asked and getattr(config, name) == "auto"}
 
 # %% ../../nbs/planning/13_defaults.ipynb #6d9a53be
 def examples_in_step(config: Config, ranks: int) -> int:
-    """On all ranks together. The default must have been settled."""
+    """The examples in a step, on all ranks together. `with_defaults` must have settled `config`."""
     if config.examples_per_step != "auto":
         return config.examples_per_step
     return (config.batch_size or 1) * config.gradient_accumulation_steps * ranks

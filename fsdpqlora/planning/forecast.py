@@ -24,24 +24,34 @@ from ..training.checkpoints import PART_BYTES
 from ..training.loss import chunk_tokens
 
 # %% ../../nbs/planning/03_forecast.ipynb #8ba03fbb
+def _itemsize(settings: Settings) -> int:
+    """The bytes of a value in the compute dtype."""
+    return compute_dtype(settings.precision).itemsize
+
+
 def _saved_parts(work: Workload, settings: Settings, use: BlockUse) -> tuple[float, float]:
-    """What a block keeps for each token, and what it keeps for each pair of tokens, over a micro-batch."""
-    size, width, length = work.size, compute_dtype(settings.precision).itemsize, max(1, work.longest_row)
-    fixed, per_token, per_pair = (width * n + other for n, other in zip(use.values, use.other_bytes, strict=True))
-    per_token += use.padding * (-length % size.trial.chunk) / length + width * (size.kept + 7 * work.lora_rank)
-    per_token += width * size.kept_by_autocast * (settings.device == "cuda" and width < 4)
+    """What a block keeps of a micro-batch: the bytes that grow with its tokens, and with pairs of them."""
+    size = work.size
+    width = _itemsize(settings)
+    length = max(1, work.longest_row)
+    on_gpu = settings.device == "cuda"
+    fixed, per_token, per_pair = (
+        width * values + other for values, other in zip(use.values, use.other_bytes, strict=True)
+    )
+    padding_tokens = -length % size.trial.chunk
+    per_token += use.padding * padding_tokens / length + width * (size.kept + 7 * work.lora_rank)
+    if on_gpu and width < 4:
+        per_token += width * size.kept_by_autocast
     if work.dropout:  # Each adapter then has an input of its own, and a mask
-        per_token += size.adapter_inputs * (width + (1 if settings.device == "cuda" else width))
-    if (
-        use.attends
-        and size.needs_flash
-        and (settings.device == "cuda" and settings.precision != "bf16" or "attention" in settings.plain_paths)
-    ):
+        mask_width = 1 if on_gpu else width
+        per_token += size.adapter_inputs * (width + mask_width)
+    lacks_flash = (on_gpu and settings.precision != "bf16") or "attention" in settings.plain_paths
+    if use.attends and size.needs_flash and lacks_flash:  # The attention scores exist in full
         per_pair = max(per_pair, size.heads * (4 + 2 * width))
-    if (
-        use.attends and not size.packed and length >= size.window
-    ):  # Past a sliding window, attention gets a mask and repeated keys
-        per_token, per_pair = per_token + width * max(0, 2 * size.attention - size.cached), max(per_pair, width)
+    if use.attends and not size.packed and length >= size.window:
+        # Past a sliding window, attention gets a mask and repeated keys
+        per_token += width * max(0, 2 * size.attention - size.cached)
+        per_pair = max(per_pair, width)
     return fixed + per_token * settings.tokens_per_pass, per_pair * length * settings.tokens_per_pass
 
 
@@ -51,23 +61,27 @@ def block_bytes_saved(work: Workload, settings: Settings, use: BlockUse) -> floa
 
 
 def _score_bytes(work: Workload, settings: Settings) -> float:
-    """Of that, the most that any block keeps in attention scores."""
+    """The most that any block keeps of one micro-batch in attention scores."""
     return max(_saved_parts(work, settings, use)[1] for use in work.size.block_uses)
 
 
 def kept_bytes(work: Workload, settings: Settings) -> float:
-    """The same for the block that keeps the most."""
+    """The most that any block keeps of one micro-batch for the backward pass."""
     return max(block_bytes_saved(work, settings, use) for use in work.size.block_uses)
 
 
 def mean_kept_bytes(work: Workload, settings: Settings, first: int = 0) -> float:
-    """Its mean over the blocks from `first` on."""
-    uses = Counter(work.size.trial.blocks[first:]) if first and len(work.size.block_uses) > 1 else work.size.block_uses
-    return sum(count * block_bytes_saved(work, settings, use) for use, count in uses.items()) / max(1, uses.total())
+    """What the blocks from `first` on keep of one micro-batch, on average."""
+    uses = work.size.block_uses
+    if first and len(uses) > 1:
+        uses = Counter(work.size.trial.blocks[first:])
+    total = sum(count * block_bytes_saved(work, settings, use) for use, count in uses.items())
+    return total / max(1, uses.total())
 
 # %% ../../nbs/planning/03_forecast.ipynb #02d78e6d
 def _block_inputs(work: Workload, settings: Settings) -> float:
-    return settings.tokens_per_pass * work.size.hidden * compute_dtype(settings.precision).itemsize
+    """The bytes of one hidden state for a micro-batch."""
+    return settings.tokens_per_pass * work.size.hidden * _itemsize(settings)
 
 
 def _tile_tokens(settings: Settings) -> int:
@@ -75,14 +89,18 @@ def _tile_tokens(settings: Settings) -> int:
 
 
 def _saved(work: Workload, settings: Settings, kept: str, most: bool = False) -> float:
-    """What the mean block, or the one that holds `most`, has from the forward pass to the backward."""
-    size, tokens, width = work.size, settings.tokens_per_pass, compute_dtype(settings.precision).itemsize
-    if kept == "all":  # A tiled MLP keeps only its input, and so do the two norms
-        tiled = min(use.mlp_values for use in size.block_uses) * width + 2 * size.hidden * (4 - width)
-        whole = kept_bytes(work, settings) if most else mean_kept_bytes(work, settings, settings.recomputed_blocks)
-        return whole - tokens * tiled * bool(settings.mlp_tile)
-    features = {"input": 0, "attention": size.attention, "matmuls": size.attention + size.matmul_outputs}[kept]
-    return tokens * (size.hidden + features) * width
+    """What the mean block holds between its forward and backward passes; with `most`, the block that holds most."""
+    size = work.size
+    tokens = settings.tokens_per_pass
+    width = _itemsize(settings)
+    if kept != "all":
+        features = {"input": 0, "attention": size.attention, "matmuls": size.attention + size.matmul_outputs}[kept]
+        return tokens * (size.hidden + features) * width
+    saved = kept_bytes(work, settings) if most else mean_kept_bytes(work, settings, settings.recomputed_blocks)
+    if settings.mlp_tile:  # A tiled MLP keeps only its input, and so do the two norms
+        spared_per_token = min(use.mlp_values for use in size.block_uses) * width + 2 * size.hidden * (4 - width)
+        saved -= tokens * spared_per_token
+    return saved
 
 # %% ../../nbs/planning/03_forecast.ipynb #f09b5280
 def offloaded_activations(work: Workload, settings: Settings) -> float:
@@ -95,54 +113,96 @@ def offloaded_activations(work: Workload, settings: Settings) -> float:
 
 
 def _activations(work: Workload, settings: Settings) -> float:
-    size, recomputed, width = work.size, settings.recomputed_blocks, compute_dtype(settings.precision).itemsize
-    tokens, tile = settings.tokens_per_pass, _tile_tokens(settings)
-    passing = (tile * 2 * size.widest + tokens * (4 if settings.mlp_tile else 6) * size.hidden) * width
+    """The peak of activations on the device: the working block's temporaries, and what all blocks have saved."""
+    size = work.size
+    width = _itemsize(settings)
+    tokens = settings.tokens_per_pass
+    tile = _tile_tokens(settings)
+    hidden_states = 4 if settings.mlp_tile else 6
+    temporary: float = (tile * 2 * size.widest + tokens * hidden_states * size.hidden) * width
     if not work.training:
-        return passing + kept_bytes(work, settings) + work.cached_tokens * size.blocks * size.cached * width
-    passing += tokens * size.picture * width + tile * 4 * size.mlp * width * bool(settings.mlp_tile)
-    waiting = recomputed * _block_inputs(work, settings)
-    waiting += (size.blocks - recomputed) * _saved(work, settings, settings.kept)
-    # The backward pass starts with the last block, which needs no room of its own if it has kept everything
-    is_rebuilt = recomputed == size.blocks or settings.kept != "all" or recomputed and len(size.block_uses) > 1
-    passing += _saved(work, settings, "all", most=True) * bool(is_rebuilt)
-    if not size.packed:  # The gradients of scores or of a scan
-        passing += kept_bytes(work, settings) / 2
+        kv_cache = work.cached_tokens * size.blocks * size.cached * width
+        return temporary + kept_bytes(work, settings) + kv_cache
+
+    temporary += tokens * size.picture * width
+    if settings.mlp_tile:
+        temporary += tile * 4 * size.mlp * width
+    # The backward pass starts with the last block, which needs no more memory if it has kept everything.
+    # Where blocks differ, a checkpointed one may be the largest
+    recomputed = settings.recomputed_blocks
+    if recomputed == size.blocks or settings.kept != "all" or (recomputed and len(size.block_uses) > 1):
+        temporary += _saved(work, settings, "all", most=True)
+    if not size.packed:  # The gradients of attention scores or of a scan
+        temporary += kept_bytes(work, settings) / 2
     if size.capped:  # Softmax's backward pass has two float32 gradients at once; if packed, of one example at a time
-        passing += _score_bytes(work, settings) * (min(1, work.longest_row / tokens) if size.packed else 0.5)
-    on_host = offloaded_activations(work, settings) * max(0, 1 - 2 / (recomputed or size.blocks))  # Two are on the way
-    return passing + waiting - on_host
+        share = min(1, work.longest_row / tokens) if size.packed else 0.5
+        temporary += _score_bytes(work, settings) * share
+
+    saved = recomputed * _block_inputs(work, settings)
+    saved += (size.blocks - recomputed) * _saved(work, settings, settings.kept)
+    # Of the blocks that offload, two at a time still have their activations on the device
+    offloading_blocks = recomputed or size.blocks
+    on_host = offloaded_activations(work, settings) * max(0, 1 - 2 / offloading_blocks)
+    return temporary + saved - on_host
 
 # %% ../../nbs/planning/03_forecast.ipynb #77f30bd4
 Causes = dict[str, float]
 
 
-def _buffers(work: Workload, settings: Settings, logits: float) -> float:
-    size, width = work.size, compute_dtype(settings.precision).itemsize
-    block_adapter, block_whole = 4 * work.adapter / size.blocks, max(size.trained_weights)
-    expanded = (
-        size.largest_matrix * (width + size.decoding_bytes) if settings.device == "cuda" and size.block_bytes else 2**25
-    )
-    expanded += min(2, settings.offloaded_blocks) * size.block_bytes * settings.streams
-    if settings.world_size == 1 and not _offloaded_training(work, settings):
-        casts = width * (sum(size.trained_weights[settings.recomputed_blocks :]) + block_whole) * (width < 4)
-        return (
-            expanded + block_adapter + casts + 8 * max(size.largest_matrix * bool(block_whole), *size.trained_outside)
-        )
-    frozen = [n_bytes * (settings.frozen_shards > 1) for n_bytes in size.frozen_bytes]
+def _weight_buffers(work: Workload, settings: Settings) -> float:
+    """A matrix that is being dequantized, and the two slots of streamed weights."""
+    size = work.size
+    n_bytes: float = 2**25
+    if settings.device == "cuda" and size.block_bytes:
+        n_bytes = size.largest_matrix * (_itemsize(settings) + size.decoding_bytes)
+    if settings.streams:
+        n_bytes += min(2, settings.offloaded_blocks) * size.block_bytes
+    return n_bytes
+
+
+def _buffers_without_fsdp(work: Workload, settings: Settings) -> float:
+    size = work.size
+    width = _itemsize(settings)
+    block_adapter = 4 * work.adapter / size.blocks
+    block_trained = max(size.trained_weights)
+    casts = 0  # Autocast's 16-bit copies of trained weights, which only a checkpointed block drops
+    if width < 4:
+        casts = width * (sum(size.trained_weights[settings.recomputed_blocks :]) + block_trained)
+    largest_trained = max(size.largest_matrix if block_trained else 0, *size.trained_outside)
+    return _weight_buffers(work, settings) + block_adapter + casts + 8 * largest_trained
+
+
+def _buffers_with_fsdp(work: Workload, settings: Settings, logits: float) -> float:
+    size = work.size
+    width = _itemsize(settings)
+    block_adapter = 4 * work.adapter / size.blocks
+    gathers_frozen = settings.frozen_shards > 1
     gathered = [
-        n_bytes + block_adapter + width * count for n_bytes, count in zip(frozen, size.trained_weights, strict=True)
+        (frozen if gathers_frozen else 0) + block_adapter + width * trained
+        for frozen, trained in zip(size.frozen_bytes, size.trained_weights, strict=True)
     ]
-    reducing = max(3 * block_adapter + (width + 8) * block_whole, (width + 4) * max(size.trained_outside))
-    held = sum(gathered) * settings.keeps_gathered + 4 * work.trained * settings.no_sync
+    reducing = max(3 * block_adapter + (width + 8) * max(size.trained_weights), (width + 4) * max(size.trained_outside))
     if settings.device == "cpu":  # The logits are gone before a block's gradients are reduced, and leave no cache
         reducing = max(0, reducing - logits)
-    copies = 3 - settings.keeps_gathered  # `held` has the parameters
-    return expanded + copies * max(gathered) + width * sum(size.trained_outside) + reducing + held
+    copies = 3
+    held: float = 0
+    if settings.keeps_gathered:  # Every block's parameters stay, which takes the place of one copy
+        copies = 2
+        held += sum(gathered)
+    if settings.no_sync:  # The gradients stay unsharded until the step's last micro-batch
+        held += 4 * work.trained
+    outside = width * sum(size.trained_outside)
+    return _weight_buffers(work, settings) + copies * max(gathered) + outside + reducing + held
+
+
+def _buffers(work: Workload, settings: Settings, logits: float) -> float:
+    if settings.world_size == 1 and not _offloaded_training(work, settings):
+        return _buffers_without_fsdp(work, settings)
+    return _buffers_with_fsdp(work, settings, logits)
 
 # %% ../../nbs/planning/03_forecast.ipynb #933d14b1
 def offloaded_sum(by_block: Sequence[float], settings: Settings) -> float:
-    """The part of some figure of each block that belongs to those on the host."""
+    """The sum of a value for each block, over the blocks that are offloaded."""
     return sum(by_block[index] for index in settings.offloaded(len(by_block)))
 
 
@@ -153,22 +213,24 @@ def _offloaded_training(work: Workload, settings: Settings) -> float:
 
 
 def _state(count: float, work: Workload) -> Causes:
-    return {
-        "adapters": (8 if work.training else 4) * count,
-        "optimizer": work.moment_bytes * work.moments * count * work.training,
-    }
+    """The bytes of `count` trained parameters, with their gradients and optimizer state if they are training."""
+    if not work.training:
+        return {"adapters": 4 * count, "optimizer": 0.0}
+    return {"adapters": 8 * count, "optimizer": work.moment_bytes * work.moments * count}
 
 # %% ../../nbs/planning/03_forecast.ipynb #e2913370
 def rank_memory(work: Workload, settings: Settings) -> Causes:
     """What one rank's training holds on its device, by cause. `adapters` is all that is trained, with its gradients."""
-    size, width = work.size, compute_dtype(settings.precision).itemsize
-    weights = size.other_weights * width
+    size = work.size
+    width = _itemsize(settings)
+    weights: float = size.other_weights * width
     if settings.device == "cuda":
-        tables = min(size.frozen_tables, 1 if settings.offloaded_blocks else 2)
+        tables = min(size.frozen_tables, 1 if settings.offloaded_blocks else 2)  # The embedding is offloaded too
         weights += tables * size.vocabulary * size.hidden * width
         weights += (sum(size.frozen_bytes) - offloaded_sum(size.frozen_bytes, settings)) / settings.frozen_shards
-    logits = min(settings.tokens_per_pass, chunk_tokens(size.vocabulary, settings.device)) * size.vocabulary
-    logits = max(logits, 2 * work.replies * size.vocabulary) * (16 if size.capped else 8)
+    logit_rows = min(settings.tokens_per_pass, chunk_tokens(size.vocabulary, settings.device))
+    logit_rows = max(logit_rows, 2 * work.replies)
+    logits = logit_rows * size.vocabulary * (16 if size.capped else 8)
     return {
         "weights": weights,
         **_state((work.trained - _offloaded_training(work, settings)) / settings.shards, work),
@@ -210,58 +272,89 @@ class Forecast:
 
 # %% ../../nbs/planning/03_forecast.ipynb #42571b98
 def _pinned(work: Workload, settings: Settings) -> Causes:
-    ring = RING_BUFFERS * min(RING_BUFFER_BYTES, work.size.block_bytes) * settings.streams
-    embedded = 4 * _block_inputs(work, settings) * (settings.device == "cuda" and settings.offloaded_blocks > 0)
+    ring = RING_BUFFERS * min(RING_BUFFER_BYTES, work.size.block_bytes) if settings.streams else 0
+    embedding_is_on_host = settings.device == "cuda" and settings.offloaded_blocks > 0
+    embedded = 4 * _block_inputs(work, settings) if embedding_is_on_host else 0
     return {"activations": offloaded_activations(work, settings), "buffers": ring + embedded}
 
 
 def _allocator_slack(work: Workload, settings: Settings, rank: Causes) -> float:
     if settings.device == "cuda":
         return CUDA_SLACK * sum(rank.values())
-    # Activations small enough for the heap have freed temporaries between them, and those holes stay held
-    per_feature = settings.tokens_per_pass * compute_dtype(settings.precision).itemsize
-    on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
     if not rank:
         return _FREED_HEAP
-    scores = _score_bytes(work, settings) / kept_bytes(work, settings)  # These are mapped, and leave no holes
-    holes = 0.3 * on_heap * rank["activations"] * (1 - scores)
-    if work.training:  # Holes come of rows of other lengths, so a run of a few steps has few
+    # Activations small enough for the heap have freed temporaries between them, and those holes stay held
+    per_feature = settings.tokens_per_pass * _itemsize(settings)
+    share_on_heap = sum(per_feature * features < HEAP_LIMIT for features in (work.size.hidden, work.size.widest)) / 2
+    # Attention scores are large enough to get their own mappings, so they leave no holes
+    share_in_scores = _score_bytes(work, settings) / kept_bytes(work, settings)
+    holes = 0.3 * share_on_heap * rank["activations"] * (1 - share_in_scores)
+    if work.training:  # Holes build up as examples of other lengths go by, so a run of a few steps has few
         unused_heap = max(0, _FREED_HEAP - rank["activations"] - rank["loss"])
         return (holes + unused_heap) * min(1, work.steps / 20)
     return holes + _FREED_HEAP + 0.1 * (sum(rank.values()) - rank["buffers"])
 
 # %% ../../nbs/planning/03_forecast.ipynb #79f7cdd3
-def forecast(work: Workload, settings: Settings) -> Forecast:
-    """The peaks of `work` under `settings`."""
-    size, ranks, rank = work.size, settings.local_ranks, {} if work.streaming else rank_memory(work, settings)
-    slack = _allocator_slack(work, settings, rank)
-    processes = _FRONT + ranks * (_RANK[settings.device] + _COMPILER * settings.compile) + work.logger_bytes
-    checkpoints = (
-        min(work.kept_checkpoints + 1, work.steps) * 4 * (1 + work.moments) * work.trained
-    )  # One more while saving
-    result = size.weights * compute_dtype(settings.precision).itemsize if work.writes_model else 4 * work.trained
-    disk = {
-        "download": work.download_bytes,
-        "store": work.store_bytes_to_build,
-        "run": (checkpoints + result + work.data_bytes) * work.training,
-    }
-    downloading = ranks * min(DOWNLOAD_BUFFER_BYTES, work.download_bytes)  # Any rank may fetch a shard
-    quantizing = {"buffers": ranks * size.quantizing_bytes + downloading, "runtime": processes}
+def _disk(work: Workload, settings: Settings) -> Causes:
+    run: float = 0
+    if work.training:
+        n_checkpoints = min(work.kept_checkpoints + 1, work.steps)  # There is one more while the newest is saved
+        checkpoints = n_checkpoints * 4 * (1 + work.moments) * work.trained
+        result = work.size.weights * _itemsize(settings) if work.writes_model else 4 * work.trained
+        run = checkpoints + result + work.data_bytes
+    return {"download": work.download_bytes, "store": work.store_bytes_to_build, "run": run}
+
+
+def _process_bytes(work: Workload, settings: Settings) -> float:
+    """What all the processes on a machine hold before they have any tensor."""
+    compiler = _COMPILER if settings.compile else 0
+    return _FRONT + settings.local_ranks * (_RANK[settings.device] + compiler) + work.logger_bytes
+
+
+def _download_buffers(work: Workload, settings: Settings) -> float:
+    return settings.local_ranks * min(DOWNLOAD_BUFFER_BYTES, work.download_bytes)  # Any rank may fetch a shard
+
+
+def _cpu_forecast(work: Workload, settings: Settings, rank: Causes) -> Forecast:
+    size = work.size
+    ranks = settings.local_ranks
+    processes = _process_bytes(work, settings)
+    quantize = {"buffers": ranks * size.quantizing_bytes + _download_buffers(work, settings), "runtime": processes}
     pinned = _pinned(work, settings)
-    if settings.device == "cpu":
-        train = {cause: ranks * (n_bytes + pinned.get(cause, 0)) for cause, n_bytes in rank.items()}
-        train["runtime"] = processes + ranks * slack
-        return Forecast({}, {"quantize": quantizing, "train": train}, disk, size.store_bytes * any(size.frozen_bytes))
-    context = CUDA_CONTEXT + GIB // 4 + _NCCL * (settings.world_size > 1)
+    train = {cause: ranks * (n_bytes + pinned.get(cause, 0)) for cause, n_bytes in rank.items()}
+    train["runtime"] = processes + ranks * _allocator_slack(work, settings, rank)
+    mapped = size.store_bytes if any(size.frozen_bytes) else 0
+    return Forecast({}, {"quantize": quantize, "train": train}, _disk(work, settings), mapped)
+
+
+def _gpu_forecast(work: Workload, settings: Settings, rank: Causes) -> Forecast:
+    size = work.size
+    ranks = settings.local_ranks
+    context = CUDA_CONTEXT + GIB // 4
+    if settings.world_size > 1:
+        context += _NCCL
     device: dict[str, Causes] = {
         "quantize": {"buffers": 2**28 + size.quantizing_bytes, "runtime": context},
-        "train": rank | {"runtime": context + slack},
+        "train": rank | {"runtime": context + _allocator_slack(work, settings, rank)},
     }
+
+    processes = _process_bytes(work, settings)
+    quantize = {"buffers": ranks * 2**27 + _download_buffers(work, settings), "runtime": processes}
     train = _state(ranks * _offloaded_training(work, settings) / settings.shards, work)
-    train |= {cause: ranks * n_bytes for cause, n_bytes in pinned.items()} | {"runtime": processes}
-    host = {"quantize": {"buffers": ranks * 2**27 + downloading, "runtime": processes}, "train": train}
+    train |= {cause: ranks * n_bytes for cause, n_bytes in _pinned(work, settings).items()}
+    train["runtime"] = processes
+    host = {"quantize": quantize, "train": train}
     if work.training:  # A checkpoint passes through host RAM a part at a time, and so does a block's gradient
-        largest = 4 * max(*size.trained_weights, *size.trained_outside)
-        host["save"] = train | {"buffers": train["buffers"] + 2 * max(min(PART_BYTES, 12 * work.trained), largest)}
+        checkpoint_part = min(PART_BYTES, 12 * work.trained)
+        largest_gradient = 4 * max(*size.trained_weights, *size.trained_outside)
+        host["save"] = train | {"buffers": train["buffers"] + 2 * max(checkpoint_part, largest_gradient)}
     mapped = offloaded_sum(size.frozen_bytes, settings) * min(1, ranks / settings.frozen_shards)
-    return Forecast(device, host, disk, mapped)
+    return Forecast(device, host, _disk(work, settings), mapped)
+
+
+def forecast(work: Workload, settings: Settings) -> Forecast:
+    """The peaks of `work` under `settings`."""
+    rank = {} if work.streaming else rank_memory(work, settings)
+    if settings.device == "cpu":
+        return _cpu_forecast(work, settings, rank)
+    return _gpu_forecast(work, settings, rank)

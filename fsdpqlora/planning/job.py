@@ -44,11 +44,16 @@ from ..training.state import MOMENTS
 def _forward_steps(asks: set[str], schedule: Schedule) -> float:
     """The steps' worth of forward passes that the reference and KTO's estimate take."""
     epoch = min(schedule.steps, schedule.n_rows / schedule.rows_per_step)
-    return epoch * bool(asks & {"reference", "rejected_reference", "kl"}) + (epoch + schedule.steps) * ("kl" in asks)
+    steps = 0.0
+    if asks & {"reference", "rejected_reference", "kl"}:  # The reference model scores each example once
+        steps += epoch
+    if "kl" in asks:  # KTO's mismatched pairs are scored once by the reference, and at every step by the model
+        steps += epoch + schedule.steps
+    return steps
 
 
 def _sampled_tokens(config: Config, steps: int) -> int:
-    """At most: the prompts are answered together, and any reply may run to its limit."""
+    """The most decoding steps that `sample_prompts` can take. They share a batch, and may run to their limit."""
     if not config.sample_prompts:
         return 0
     return math.ceil(steps / steps_between_evals(steps, config)) * config.sample_tokens
@@ -71,7 +76,7 @@ class Job:
     initial_weights: Path | None = None  # An adapter's file, or a checkpoint
     day: date | None = None  # The date that the chat template was given
     tokenizer_folder: Path | None = None  # If the tokenizer is not the model's own
-    reasons: tuple[str, ...] = ()  # For the options on `auto` that `config` has resolved
+    reasons: tuple[str, ...] = ()  # Why the options on `auto` that `config` has resolved got their values
 
     def tokenizer(self) -> Any:
         """The tokenizer that the data goes through."""
@@ -95,32 +100,40 @@ class Job:
 
     def workload(self, resources: Resources, training: bool = True) -> Workload:
         """This job in numbers."""
-        config, ranks = self.config, resources.ranks(self.config)
-        schedule, passes = self.schedule(ranks), config.gradient_accumulation_steps
-        sides, packed = 1 + (self.corpus.cuts is not None), self.base.size.packed
-        context, asks = sides * int(config.context_length), asks_of(loss_of(config))
-        lengths = np.minimum(self.corpus.room(packed), context)  # Advice may try a shorter context
-        held = 0 if self.held_out is None else min(context, int(self.held_out.room(packed).max()))
-        sample = [self.corpus[row][1] for row in range(0, len(lengths), max(1, len(lengths) // 200))]
+        config = self.config
+        ranks = resources.ranks(config)
+        schedule = self.schedule(ranks)
+        n_micro_batches = config.gradient_accumulation_steps
+        packed = self.base.size.packed
+        asks = asks_of(loss_of(config))
+        sides = 1 if self.corpus.cuts is None else 2  # A preference pair has two sequences
+        context = sides * int(config.context_length)
+        lengths = np.minimum(self.corpus.room(packed), context)  # Advice may try a shorter context than the corpus has
+        longest_held_out = 0
+        kept_checkpoints = config.keep_checkpoints
+        if self.held_out is not None:
+            longest_held_out = min(context, int(self.held_out.room(packed).max()))
+            kept_checkpoints += 1  # The best one is kept too
+        sampled_masks = [self.corpus[index][1] for index in range(0, len(lengths), max(1, len(lengths) // 200))]
         return workload_of(
             self.base,
             elsewhere=resources.is_described,
-            longest_row=max(held, int(lengths.max())),
-            pass_tokens=max(held, largest_pass(lengths, schedule, ranks, passes, self.base.size.packed)),
+            longest_row=max(longest_held_out, int(lengths.max())),
+            pass_tokens=max(longest_held_out, largest_pass(lengths, schedule, ranks, n_micro_batches, packed)),
             step_tokens=float(lengths.mean()) * min(schedule.rows_per_step, len(lengths)),
             steps=schedule.steps,
-            passes=passes,
+            passes=n_micro_batches,
             dropout=config.lora_dropout > 0,
             data_bytes=5 * int(lengths.sum()),
             training=training,
             moments=len(MOMENTS[config.optimizer]),
             moment_bytes=1 + 4 / BLOCK if config.optimizer == "adamw_8bit" else 4,
-            kept_checkpoints=config.keep_checkpoints + (self.held_out is not None),
+            kept_checkpoints=kept_checkpoints,
             writes_model=not self.base.spec.adapter,
-            logger_bytes=GIB // 4 * (config.log_to in ("wandb", "tensorboard")),
-            merged_tokens=largest_pass(lengths, schedule, ranks, 1, self.base.size.packed) if passes > 1 else 0,
+            logger_bytes=GIB // 4 if config.log_to in ("wandb", "tensorboard") else 0,
+            merged_tokens=largest_pass(lengths, schedule, ranks, 1, packed) if n_micro_batches > 1 else 0,
             context=float(np.average(lengths, weights=lengths)) / sides,
-            label_share=1 if "prompt" in asks else float(np.concatenate(sample).mean()),
+            label_share=1 if "prompt" in asks else float(np.concatenate(sampled_masks).mean()),
             forward_steps=_forward_steps(asks, schedule),
             sampled_tokens=_sampled_tokens(config, schedule.steps) if training else 0,
         )
@@ -128,8 +141,13 @@ class Job:
 # %% ../../nbs/planning/10_job.ipynb #a0fd85fa
 def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
     adapter, weights = newest_adapter(str(config.init_adapter), config.init_step)
-    inherited = {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"], "lora_target_modules": "all"}
-    inherited |= {"use_rslora": adapter.get("use_rslora", False), "lora_expert_rank": None}
+    inherited = {
+        "lora_rank": adapter["r"],
+        "lora_alpha": adapter["lora_alpha"],
+        "lora_target_modules": "all",
+        "use_rslora": adapter.get("use_rslora", False),
+        "lora_expert_rank": None,
+    }
     if config.lora_dropout and adapter.get("target_parameters"):
         raise Refused("PEFT has no dropout on experts, and --init_adapter adapts them. Leave out --lora_dropout.")
     if "dora" in config.train_type and not adapter.get("use_dora"):
@@ -154,7 +172,8 @@ def with_data(
     tokenizer = None if _only_dummy(config) else chosen_tokenizer(config, base, tokenizer_folder)
     day = day or date.today()
     corpora = build_corpora(config, tokenizer, base.size.vocabulary, base.vision, day)
-    base = base.with_pictures() if any(corpus and corpus.audit.get("images") for corpus in corpora) else base
+    if any(corpus and corpus.audit.get("images") for corpus in corpora):
+        base = base.with_pictures()
     config = with_defaults(config, base.original.config, corpora[0], ranks)
     job = Job(config, base, *corpora, day=day, tokenizer_folder=tokenizer_folder)
     check_loss(config, Split(job.corpus, config).example(0))
@@ -190,16 +209,20 @@ def prepare(config: Config, for_real: bool = True, ranks: int | None = None) -> 
     if config.init_adapter:
         config, adapter, weights = _inherited_adapter(config)
         base = open_base(config, for_real=for_real, adapter=adapter, weights=weights)
-        folder = weights.parents[1] if weights.is_dir() else weights.parent  # A checkpoint is a folder in a run's
+        folder = weights.parents[1] if weights.is_dir() else weights.parent  # A checkpoint is two levels inside its run
         start = partial(new_job, base=base, tokenizer_folder=folder if has_tokenizer(folder) else None, ranks=ranks)
         run = RunFolder(folder)
-        is_told = any(getattr(config, name) for name in COLUMN_OPTIONS) or not run.record.exists()
-        job = start(config) if is_told else with_run_columns(run.read_training()["config"], config, start)
+        names_columns = any(getattr(config, name) for name in COLUMN_OPTIONS)
+        if run.record.exists() and not names_columns:
+            job = with_run_columns(run.read_training()["config"], config, start)
+        else:
+            job = start(config)
         job.initial_weights = weights
     else:
         base = open_base(config, for_real=for_real)
         job = new_job(with_targets(config, base.original) if config.has_adapter else config, base, None, ranks)
-    for name in ("system_prompt", "chat_template_kwargs", "train_on") * (not job.corpus.audit["conversations"]):
-        if getattr(config, name) not in ("", {}, getattr(Config, name)):
-            raise Refused(f"--{name} is for conversations, and this data has none. Leave it out.")
+    if not job.corpus.audit["conversations"]:
+        for name in ("system_prompt", "chat_template_kwargs", "train_on"):
+            if getattr(config, name) not in ("", {}, getattr(Config, name)):
+                raise Refused(f"--{name} is for conversations, and this data has none. Leave it out.")
     return job

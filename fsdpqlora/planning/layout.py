@@ -25,7 +25,7 @@ class CardNeeds:
     """Bytes on the cards, for one size of batch."""
 
     each_card: float
-    first_card: float  # Besides
+    first_card: float  # On the first card, besides `each_card`
     slots: float  # On the first card, if any block is streamed
     block_state: float  # A block's adapter and cache
     block_weights: float
@@ -40,22 +40,23 @@ class CardNeeds:
 
 def card_needs(work: Workload, settings: Settings) -> CardNeeds:
     """The forecast of generation with every block streamed, taken apart."""
-    size, width = work.size, compute_dtype(settings.precision).itemsize
+    size = work.size
+    width = compute_dtype(settings.precision).itemsize
     causes = forecast(work, settings).device["train"]
     state = causes["adapters"] + work.cached_tokens * size.blocks * size.cached * width
     first_card = size.vocabulary * size.hidden * width + causes["loss"]
     slots = min(2, size.blocks) * size.block_bytes
-    parts = [(1 + CUDA_SLACK) * n_bytes for n_bytes in (first_card, slots, state)]
+    first_card, slots, state = ((1 + CUDA_SLACK) * n_bytes for n_bytes in (first_card, slots, state))
     return CardNeeds(
-        each_card=sum(causes.values()) - sum(parts),
-        first_card=parts[0],
-        slots=parts[1],
-        block_state=parts[2] / size.blocks,
-        block_weights=size.after_training().block_bytes,  # Made once and never freed, so they leave no holes
+        each_card=sum(causes.values()) - sum([first_card, slots, state]),
+        first_card=first_card,
+        slots=slots,
+        block_state=state / size.blocks,
+        block_weights=size.after_training().block_bytes,  # They are made once and never freed, so they need no slack
     )
 
 # %% ../../nbs/planning/13_layout.ipynb #eea8a0d0
-MOST_REPLIES = 256  # In a batch. Past this, a pass is all matmuls, and sharing it gains nothing
+MOST_REPLIES = 256  # The largest batch. Past this, a forward pass is all matmuls, and sharing it gains nothing
 
 
 @dataclass
@@ -87,22 +88,25 @@ class Layout:
     def holds(self, rows: int, tokens: int) -> bool:
         """Whether that batch fits."""
         work, settings = self.needs(rows, tokens)
-        others = [one for one in demands(forecast(work, settings), self.resources) if one[0] != "Each GPU"]
-        if any(need > limit.free for _, need, limit in others):
-            return False
+        for name, need, limit in demands(forecast(work, settings), self.resources):
+            if name != "Each GPU" and need > limit.free:  # The cards are checked one by one below
+                return False
         if not self.room:
             return True
-        needs, limits = card_needs(work, settings), self.limits()
+        needs = card_needs(work, settings)
+        limits = self.limits()
         return all(needs.on(card, count, self.streamed) <= limits[card] for card, count in enumerate(self.room))
 
     def largest_batch(self, rows: int, tokens: int) -> int:
-        """Of at most `rows`; 0 if not even one fits."""
+        """The largest batch of at most `rows` that fits; 0 if not even one prompt does."""
         return bisect_left(range(1, min(rows, MOST_REPLIES) + 1), True, key=lambda size: not self.holds(size, tokens))
 
 # %% ../../nbs/planning/13_layout.ipynb #a4dbe88f
 def _spread(layout: Layout, rows: int, tokens: int) -> Layout:
     """The layout that streams the fewest blocks beside that batch."""
-    needs, limits, blocks = card_needs(*layout.needs(rows, tokens)), layout.limits(), layout.base.size.blocks
+    needs = card_needs(*layout.needs(rows, tokens))
+    limits = layout.limits()
+    blocks = layout.base.size.blocks
     for streamed in range(blocks + 1):
         room = [0] * len(limits)
         for _ in range(blocks - streamed):
@@ -129,19 +133,24 @@ def choose_layout(base: Base, config: Config, resources: Resources, rows: int, l
     if config.weight_source == "gathered":
         raise Refused("Generation shards nothing, so it has nothing to all-gather. Leave out --weight_source.")
     source = "streamed" if resources.gpus or config.weight_source == "streamed" else "resident"
-    blocks, precision = base.size.blocks, choose_precision(config, resources, base.size)
+    blocks = base.size.blocks
+    precision = choose_precision(config, resources, base.size)
     settings = Settings(resources.device, resources.ranks(config), precision, tokens, 0, blocks, weight_source=source)
-    copies = Layout(base, resources, replace(settings, strategy="ddp"), [blocks] if resources.gpus else [])
-    if not resources.gpus or copies.holds(least, tokens):
-        return copies
-    alone = Layout(base, resources, replace(settings, world_size=1), [])
-    leanest = _spread(alone, least, tokens)
+    replicas = Layout(base, resources, replace(settings, strategy="ddp"), [blocks] if resources.gpus else [])
+    if not resources.gpus or replicas.holds(least, tokens):
+        return replicas
+    one_process = Layout(base, resources, replace(settings, world_size=1), [])
+    leanest = _spread(one_process, least, tokens)
     if config.weight_source == "resident":
         if leanest.streamed:
             raise Refused(f"The {blocks} blocks do not all fit on the GPUs. Leave out --weight_source resident.")
         return leanest
     most = min(rows, MOST_REPLIES)
-    batches = sorted({min(most, least * 2**power) for power in range(1, 9) if most > least})
     options = [(leanest, max(least, leanest.largest_batch(rows, tokens)))]
-    options += [(one, batch) for batch in batches if (one := _spread(alone, batch, tokens)).holds(batch, tokens)]
-    return min(options, key=lambda option: _total_seconds(option[0], rows, option[1]))[0]
+    if most > least:
+        for batch in sorted({min(most, least * 2**power) for power in range(1, 9)}):
+            layout = _spread(one_process, batch, tokens)
+            if layout.holds(batch, tokens):
+                options.append((layout, batch))
+    fastest, _ = min(options, key=lambda option: _total_seconds(option[0], rows, option[1]))
+    return fastest

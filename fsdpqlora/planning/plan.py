@@ -40,7 +40,9 @@ def memory_table(need: Forecast) -> list[str]:
     columns = {name: causes | {"total": sum(causes.values())} for name, causes in _columns(need).items()}
     causes = ("weights", "adapters", "optimizer", "activations", "loss", "buffers", "runtime", "total")
     rows = [["GiB", *columns]]
-    rows += [[cause, *(f"{c[cause] / GIB:.2f}" if c.get(cause) else "-" for c in columns.values())] for cause in causes]
+    for cause in causes:
+        sizes = [column.get(cause) for column in columns.values()]
+        rows.append([cause, *(f"{size / GIB:.2f}" if size else "-" for size in sizes)])
     return ["  " + row[0].ljust(12) + "".join(cell.rjust(15) for cell in row[1:]) for row in rows]
 
 # %% ../../nbs/planning/12_plan.ipynb #db8b1ecd
@@ -53,17 +55,18 @@ def chart(need: Forecast, resources: Resources) -> bytes:
     bars = [("Each GPU", peak(need.device), resources.card.free)] if resources.gpus else []
     bars.append(("Host RAM", peak(need.host) | {"store cache (optional)": need.mapped}, resources.host.free))
     for uses, disk in resources.disks.items():
-        gone = min(("download", "run"), key=need.disk.__getitem__) if {"download", "run"} <= set(uses) else None
-        bars.append(("Disk", {use: need.disk[use] for use in uses if use != gone}, disk.free))
+        sizes = {use: need.disk[use] for use in uses}
+        if "download" in sizes and "run" in sizes:  # They are never on disk together, so only the larger counts
+            del sizes[min(("download", "run"), key=lambda use: sizes[use])]
+        bars.append(("Disk", sizes, disk.free))
     figure = new_figure(8, 1.15 * len(bars), layout="constrained")
     colours: dict[str, str] = {"store cache (optional)": "#88888850"}
     for axes, (name, causes, limit) in zip(figure.subplots(len(bars), squeeze=False)[:, 0], bars, strict=True):
         left = 0.0
         for cause, size in causes.items():
             if size:
-                axes.barh(
-                    name, size / GIB, left=left, label=cause, color=colours.setdefault(cause, f"C{len(colours) - 1}")
-                )
+                colour = colours.setdefault(cause, f"C{len(colours) - 1}")
+                axes.barh(name, size / GIB, left=left, label=cause, color=colour)
                 left += size / GIB
         if limit < ANY_HOST.free:
             axes.axvline(limit / GIB, color="magenta", linestyle="--", label="limit")
@@ -82,21 +85,29 @@ def shortfalls(need: Forecast, resources: Resources) -> list[str]:
 
 # %% ../../nbs/planning/12_plan.ipynb #70a391a9
 def rates_text(rates: dict[str, float]) -> str:
-    """Rates by name, with the figures that a user could know."""
+    """The rates' names, each with its value if that is in a unit that a user could know."""
     units = {"matmul": (1e12, "TFLOPS"), "bus": (1e9, "GB/s"), "peer": (1e9, "GB/s"), "disk": (1e9, "GB/s")}
-    return ", ".join(
-        f"{name} {rate / units[name][0]:.3g} {units[name][1]}" if name in units else name
-        for name, rate in rates.items()
-    )
+    texts = []
+    for name, rate in rates.items():
+        if name in units:
+            scale, unit = units[name]
+            texts.append(f"{name} {rate / scale:.3g} {unit}")
+        else:
+            texts.append(name)
+    return ", ".join(texts)
 
 
 def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
     """`Plan.speed` in words."""
-    rate, step = speed["tokens_per_second"], duration(sum(speed["step_seconds"].values()))
-    amount = f"{speed['cost']:,.2f}" if speed["cost"] else "under 0.01"
-    cost = "" if speed["cost"] is None else f", at a cost of {amount}"
+    rate = speed["tokens_per_second"]
+    step = duration(sum(speed["step_seconds"].values()))
+    decimals = 0 if rate >= 10 else 2
+    cost = ""
+    if speed["cost"] is not None:
+        amount = f"{speed['cost']:,.2f}" if speed["cost"] else "under 0.01"
+        cost = f", at a cost of {amount}"
     lines = [
-        f"  Speed: about {rate:,.{0 if rate >= 10 else 2}f} tokens/s, limited by {speed['limited_by']}",
+        f"  Speed: about {rate:,.{decimals}f} tokens/s, limited by {speed['limited_by']}",
         f"  Time: {step} a step, {duration(3600 * speed['hours'])} for {steps:,} steps{cost}",
     ]
     lines += [f"  Rates {kind}: {rates_text(speed[kind])}" for kind in ("measured", "assumed") if speed[kind]]
@@ -107,23 +118,27 @@ def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
     return lines
 
 # %% ../../nbs/planning/12_plan.ipynb #712b937e
-_FORWARD_SHARE = 0.4  # Of a step's time: a half, or a third if every block is checkpointed
+_FORWARD_SHARE = 0.4  # The forward pass's share of a step: between a half, and a third if every block is checkpointed
 
 
 def _other_seconds(plan: "Plan") -> float:
     """The time of compiling and of answering `sample_prompts`."""
-    gpu = next(iter(plan.resources.gpus), None)
+    gpu = plan.resources.gpus[0] if plan.resources.gpus else None
     per_token = token_seconds(plan.work, plan.settings, gpu, plan.resources.rates(plan.settings.precision))
     return plan.work.sampled_tokens * per_token + (COMPILE_SECONDS if plan.settings.compile else 0)
 
 
 def _speed(plan: "Plan") -> dict[str, Any]:
     causes = time_of(plan.work, plan.settings, plan.resources)
-    seconds, price, limit = sum(causes.values()), plan.job.config.price_per_hour, limiter(causes)
+    seconds = sum(causes.values())
+    price = plan.job.config.price_per_hour
+    limit = limiter(causes)
     rate = plan.work.step_tokens / seconds
     hours = (seconds * (plan.work.steps + _FORWARD_SHARE * plan.work.forward_steps) + _other_seconds(plan)) / 3600
-    faster = plan.fits and faster_options(plan.job, plan.resources, rate, waits=limit.startswith("the "))
-    rates, measured = asdict(plan.resources.rates(plan.settings.precision)), plan.resources.check.rates
+    waits = limit.startswith("the ")  # `limiter` calls the waits "the bus", "the disk" and "the host's optimizer"
+    faster = faster_options(plan.job, plan.resources, rate, waits) if plan.fits else None
+    rates = asdict(plan.resources.rates(plan.settings.precision))
+    measured = plan.resources.check.rates
     return {
         "tokens_per_second": round(rate, 2),
         "hours": round(hours, 5),
@@ -137,23 +152,26 @@ def _speed(plan: "Plan") -> dict[str, Any]:
 
 # %% ../../nbs/planning/12_plan.ipynb #cb74bc50
 def _warnings(plan: "Plan") -> list[str]:
-    seconds, found = time_of(plan.work, plan.settings, plan.resources), []
+    config = plan.job.config
+    notes = []
+    seconds = time_of(plan.work, plan.settings, plan.resources)
     if seconds["disk"] > 0.1 * sum(seconds.values()):
         cached = gib(plan.need.host_peak + plan.need.mapped)
-        found.append(f"The store's disk will set the pace: {cached} of RAM would keep the store cached.")
-    if len(plan.resources.gpus) > 1 and not plan.job.config.gpus and disk_of(Path("/dev/shm"))[1] < GIB // 4:
-        found.append("/dev/shm has under 0.25 GiB free, and NCCL may need more. In Docker, pass --shm-size 1g.")
-    config = plan.job.config
+        notes.append(f"The store's disk will set the pace: {cached} of RAM would keep the store cached.")
+    if len(plan.resources.gpus) > 1 and not config.gpus and disk_of(Path("/dev/shm"))[1] < GIB // 4:
+        notes.append("/dev/shm has under 0.25 GiB free, and NCCL may need more. In Docker, pass --shm-size 1g.")
     if not config.disk_gib and any(limit.free > 50 * 2**40 for limit in plan.resources.disks.values()):
-        found.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
+        notes.append("That much free disk is likely a whole cluster's. Pass what your quota leaves as --disk_gib.")
     if config.compile is True and not plan.settings.compile and "compile" not in plan.settings.plain_paths:
-        found.append(f"--compile has no effect: this CPU emulates {plan.settings.precision}. Use --precision fp32.")
-    settable = RESUMABLE if plan.job.rows_per_step else ALL_OPTIONS
-    return found + plan.resources.check.lines(config) + needless(config, asks_of(loss_of(config)), settable)
+        notes.append(f"--compile has no effect: this CPU emulates {plan.settings.precision}. Use --precision fp32.")
+    is_resumed = bool(plan.job.rows_per_step)
+    settable = RESUMABLE if is_resumed else ALL_OPTIONS
+    return notes + plan.resources.check.lines(config) + needless(config, asks_of(loss_of(config)), settable)
 
 # %% ../../nbs/planning/12_plan.ipynb #7d938771
 def _training(plan: "Plan") -> dict[str, Any]:
-    config, schedule = plan.job.config, plan.job.schedule(plan.settings.world_size)
+    config = plan.job.config
+    schedule = plan.job.schedule(plan.settings.world_size)
     return {
         "examples_per_step": schedule.rows_per_step,
         "steps": schedule.steps,
@@ -162,13 +180,18 @@ def _training(plan: "Plan") -> dict[str, Any]:
     }
 
 
-def _summary(plan: "Plan") -> dict[str, Any]:
-    def in_gib(value: Any) -> Any:
-        return {key: in_gib(v) for key, v in value.items()} if isinstance(value, dict) else round(value / GIB, 3)
+def _in_gib(value: Any) -> Any:
+    """Bytes, or nested dictionaries of them, as GiB."""
+    if isinstance(value, dict):
+        return {key: _in_gib(inner) for key, inner in value.items()}
+    return round(value / GIB, 3)
 
-    need, resources = plan.need, plan.resources
+
+def _summary(plan: "Plan") -> dict[str, Any]:
+    need = plan.need
+    resources = plan.resources
     seconds = sum(time_of(plan.work, plan.settings, resources).values())
-    sizes = {
+    sizes: dict[str, Any] = {
         "host_gib": need.host_peak,
         "host_cached_gib": need.host_peak + need.mapped,
         "device_gib": need.device_peak,
@@ -177,10 +200,12 @@ def _summary(plan: "Plan") -> dict[str, Any]:
         "device_limit_gib": min((gpu.memory for gpu in resources.gpus), default=0),
         "breakdown_gib": {"device": need.device, "host": need.host, "disk": need.disk},
     }
+    sizes = _in_gib(sizes)
+    if resources.host == ANY_HOST:
+        sizes["host_limit_gib"] = None
     return {
         "fits": plan.fits,
-        **in_gib(sizes),
-        **({"host_limit_gib": None} if resources.host == ANY_HOST else {}),
+        **sizes,
         "host_limit_source": resources.host.source,
         "settings": asdict(plan.settings),
         "reasons": [*plan.job.reasons, *reasons(plan.work, plan.job.config, resources, plan.settings)],
@@ -194,33 +219,51 @@ def _summary(plan: "Plan") -> dict[str, Any]:
     }
 
 # %% ../../nbs/planning/12_plan.ipynb #1eb021c6
-def _report(plan: "Plan") -> str:
-    summary, job, ranks = plan.to_dict(), plan.job, plan.settings.world_size
+def _data_lines(job: Job) -> list[str]:
     lines = [audit_text(job.corpus)]
-    if job.held_out is not None:
-        own_file = job.held_out.path != job.corpus.path
-        lines.append(audit_text(job.held_out, "Validation") if own_file else f"Validation: {len(job.held_out):,} rows.")
-        lines += overlap_text(job.corpus, job.held_out)
-    where = f"{ranks} x {plan.resources.gpus[0].name if plan.resources.gpus else 'CPU rank'}"
-    where += f" in {plan.settings.nodes} nodes (RAM and disk are for each)" * (plan.settings.nodes > 1)
-    what = f"{job.config.train_type} of {job.config.model_name}"
-    lines += ["", f"Plan: {what} on {where}, {plan.work.trained:,} trained parameters"]
+    if job.held_out is None:
+        return lines
+    has_own_file = job.held_out.path != job.corpus.path
+    lines.append(audit_text(job.held_out, "Validation") if has_own_file else f"Validation: {len(job.held_out):,} rows.")
+    return lines + overlap_text(job.corpus, job.held_out)
+
+
+def _headline(plan: "Plan") -> str:
+    config = plan.job.config
+    where = f"{plan.settings.world_size} x {plan.resources.gpus[0].name if plan.resources.gpus else 'CPU rank'}"
+    if plan.settings.nodes > 1:
+        where += f" in {plan.settings.nodes} nodes (RAM and disk are for each)"
+    return f"Plan: {config.train_type} of {config.model_name} on {where}, {plan.work.trained:,} trained parameters"
+
+
+def _need_lines(need: Forecast, resources: Resources) -> list[str]:
+    lines = []
+    for name, size, limit in demands(need, resources):
+        if limit == ANY_HOST:
+            lines.append(f"  {name}: {gib(size)}. Give --host_gib to plan for less.")
+        else:
+            lines.append(f"  {name}: {gib(size)} of {gib(limit.free)} ({limit.source})")
+    lines.append(f"  Host RAM that also keeps the store cached: {gib(need.host_peak + need.mapped)}")
+    by_use = ", ".join(f"{use} {gib(size)}" for use, size in need.disk.items())
+    lines.append(f"  Disk by use: {by_use}")
+    return lines
+
+
+def _report(plan: "Plan") -> str:
+    summary = plan.to_dict()
+    config = plan.job.config
+    lines = [*_data_lines(plan.job), "", _headline(plan)]
     lines.append(
         "  Examples per step: {examples_per_step:,}; steps: {steps:,}; learning rate: {lr:g}, on a {lr_scheduler} "
         "schedule".format(**summary["training"])
     )
-    if job.config.lora_expert_rank:
-        lines.append(f"  Adapter rank: {job.config.lora_rank}, and {job.config.lora_expert_rank} on each expert")
+    if config.lora_expert_rank:
+        lines.append(f"  Adapter rank: {config.lora_rank}, and {config.lora_expert_rank} on each expert")
     lines += ["", *memory_table(plan.need), ""]
-    lines += [
-        f"  {name}: {gib(size)}"
-        + (". Give --host_gib to plan for less." if limit == ANY_HOST else f" of {gib(limit.free)} ({limit.source})")
-        for name, size, limit in demands(plan.need, plan.resources)
-    ]
-    lines.append(f"  Host RAM that also keeps the store cached: {gib(plan.need.host_peak + plan.need.mapped)}")
-    lines.append(f"  Disk by use: {', '.join(f'{use} {gib(size)}' for use, size in plan.need.disk.items())}")
+    lines += _need_lines(plan.need, plan.resources)
     lines += speed_lines(plan.speed, plan.work.steps)
-    lines += [f"  auto {reason}" for reason in summary["reasons"]] + [f"  Note: {text}" for text in summary["warnings"]]
+    lines += [f"  auto {reason}" for reason in summary["reasons"]]
+    lines += [f"  Note: {text}" for text in summary["warnings"]]
     return spelt(printable("\n".join(lines)))
 
 # %% ../../nbs/planning/12_plan.ipynb #aa65a32e
@@ -282,7 +325,6 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as `--json` prints it and `run.json` keeps it."""
-
         return _summary(self)
 
     def report(self) -> str:

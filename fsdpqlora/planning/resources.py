@@ -32,18 +32,32 @@ from .selfcheck import check_file, read_check, widths_to_check
 def _disks(config: Config, for_real: bool) -> dict[tuple[str, ...], Limit]:
     places = {"download": home(), "store": home(), "run": Path(config.output_dir).expanduser()}
     budget = {tuple(places): Limit(int(config.disk_gib * GIB), "--disk_gib")} if config.disk_gib else {}
-    if config.gpus or budget and not for_real:
+    if config.gpus or (budget and not for_real):  # The machine is described, so the real disks do not count
         return budget
-    by_device: dict[int, list[str]] = {}
+    uses_by_disk: dict[int, list[str]] = {}
     for use, path in places.items():
-        by_device.setdefault(disk_of(path)[0], []).append(use)
-    limits = {
-        tuple(uses): Limit(disk_of(places[uses[0]])[1], f"free for the {', '.join(uses)}")
-        for uses in by_device.values()
-    }
-    return limits | {
-        uses: limit for uses, limit in budget.items() if uses not in limits or limit.free < limits[uses].free
-    }
+        disk, _ = disk_of(path)
+        uses_by_disk.setdefault(disk, []).append(use)
+    limits = {}
+    for uses in uses_by_disk.values():
+        _, free = disk_of(places[uses[0]])
+        limits[tuple(uses)] = Limit(free, f"free for the {', '.join(uses)}")
+    for all_uses, limit in budget.items():
+        if all_uses not in limits or limit.free < limits[all_uses].free:
+            limits[all_uses] = limit
+    return limits
+
+
+def _host(config: Config, for_real: bool) -> Limit:
+    if not config.gpus:
+        host = host_limit()
+    elif slurm_limit():  # This may be a login node, with less RAM than the job will have
+        host = Limit(slurm_limit(), f"SLURM's memory limit of {gib(slurm_limit())}")
+    else:
+        host = ANY_HOST
+    if config.host_gib and (not for_real or config.host_gib * GIB < host.free):
+        return Limit(int(config.host_gib * GIB), "--host_gib")
+    return host
 
 # %% ../../nbs/planning/08_resources.ipynb #991ef338
 def find_resources(config: Config, for_real: bool = True) -> Resources:
@@ -53,12 +67,12 @@ def find_resources(config: Config, for_real: bool = True) -> Resources:
     if config.gpus and config.device == "cpu":
         raise Refused("Give --gpus or --device cpu, not both.")
     nodes = config.num_nodes or 1
-    ranks, uneven = divmod(max(0, config.world_size), nodes)
+    ranks, uneven = divmod(max(0, config.world_size), nodes)  # On each node; 0 if the user left it open
     gpus: tuple[Gpu, ...] = ()
     if config.gpus:
         gpus = described_gpus(config.gpus)
     elif config.device != "cpu":
-        gpus = tuple(find_gpus(most=ranks))  # A card that the run will not use may be full
+        gpus = tuple(find_gpus(most=ranks))  # Probe only the cards that the run will use, since another may be full
     if config.device == "cuda" and not gpus:
         raise Refused("--device cuda was asked for, but no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")
     if uneven:
@@ -68,14 +82,8 @@ def find_resources(config: Config, for_real: bool = True) -> Resources:
             f"--world_size {config.world_size} needs {ranks} GPUs here, and there are {len(gpus)}. Lower it, "
             "or under srun let one task see all of a node's GPUs."
         )
-    host = host_limit()
-    if config.gpus:
-        host = ANY_HOST
-    if config.gpus and slurm_limit():  # This may be a login node, with less RAM than the job will have
-        host = Limit(slurm_limit(), f"SLURM's memory limit of {gib(slurm_limit())}")
-    if config.host_gib and (not for_real or config.host_gib * GIB < host.free):
-        host = Limit(int(config.host_gib * GIB), "--host_gib")
-    in_use = gpus[: ranks or None]
+    host = _host(config, for_real)
+    in_use = gpus[:ranks] if ranks else gpus
     cores = min(usable_cores(), max(1, ranks) * rank_threads(1))
     is_described = not for_real and bool(config.gpus or config.disk_gib)
     return Resources(in_use, host, cores, cpu_has_bf16(), _disks(config, for_real), is_described=is_described)

@@ -42,8 +42,12 @@ class SelfCheck:
 
     def lines(self, config: Config) -> list[str]:
         """A sentence for each path that the check has turned off."""
-        off = [path for path in self.turned_off(config) if config.fast_paths]
-        return [f"The self-check turned off {FAST_PATHS[path]}: {self.paths[path]['detail']}." for path in off]
+        if not config.fast_paths:  # The user turned them off
+            return []
+        return [
+            f"The self-check turned off {FAST_PATHS[path]}: {self.paths[path]['detail']}."
+            for path in self.turned_off(config)
+        ]
 
 # %% ../../nbs/planning/06_selfcheck.ipynb #fb1199ec
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ def widths_to_check(size: ModelSize | None, device: str) -> Widths:
     if size is None or device == "cpu":
         return Widths()
     widths = Widths(size.hidden, size.mlp or size.hidden, expert=size.expert_width or Widths.expert)
-    if not size.packed:  # Its attention is not ours
+    if not size.packed:  # The model uses its own attention, so its heads do not matter to our kernels
         return widths
     head = size.attention // size.heads
     return replace(widths, heads=size.heads, key_heads=size.cached // (2 * head), head=head + head % 2)
@@ -74,15 +78,14 @@ _FORMAT = 2
 
 def check_file(gpus: Sequence[Gpu], precision: str) -> Path:
     """Where the check of these cards, or of the CPU, is kept."""
-    driver = Path("/proc/driver/nvidia/version")
+    driver_file = Path("/proc/driver/nvidia/version")
+    driver = driver_file.read_text() if driver_file.exists() else False
     processor = re.findall(r"model name.*", Path("/proc/cpuinfo").read_text())[:1]
-    compilers = [shutil.which(os.environ.get("CXX", "g++")), [found.version for found in distributions(name="triton")]]
-    key = [[gpu.name for gpu in gpus], driver.exists() and driver.read_text(), processor, rank_threads(1), precision]
-    return (
-        home()
-        / "checks"
-        / f"{xxhash.xxh3_64_hexdigest(json.dumps([_FORMAT, key, compilers, library_versions()]).encode())}.json"
-    )
+    machine = [[gpu.name for gpu in gpus], driver, processor, rank_threads(1), precision]
+    triton_versions = [package.version for package in distributions(name="triton")]
+    compilers = [shutil.which(os.environ.get("CXX", "g++")), triton_versions]
+    key = json.dumps([_FORMAT, machine, compilers, library_versions()])
+    return home() / "checks" / f"{xxhash.xxh3_64_hexdigest(key.encode())}.json"
 
 
 def _read_record(file: Path) -> dict[str, Any]:
@@ -98,8 +101,8 @@ def read_check(file: Path, widths: Widths) -> SelfCheck:
 
 
 def write_check(check: SelfCheck, file: Path, widths: Widths) -> None:
-    """Keep all that is final."""
+    """Save the rates, and every verdict that is not `unfinished`."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    final = {path: found for path, found in check.paths.items() if found["verdict"] != "unfinished"}
+    final = {path: result for path, result in check.paths.items() if result["verdict"] != "unfinished"}
     paths = _read_record(file)["paths"] | {str(widths): final}
     write_record(file, {"format": _FORMAT, "paths": paths, "rates": check.rates})

@@ -37,13 +37,16 @@ def assumed_rates(gpu: Gpu | None, cores: int, precision: str) -> Rates:
         flops = cores * 5e10 * (4 if precision == "bf16" else 1)
         return Rates(flops, cores * 3e10, cores * 1e9, cores * 5e9, bus=5e9, peer=5e8)
     card = card_of(gpu)
-    # The largest cards reach their power limit well before their peak
-    flops = card.teraflops * 1e12 * (0.85 if card.teraflops < 250 else 0.65) / (8 if precision == "fp32" else 1)
+    share_of_peak = 0.85 if card.teraflops < 250 else 0.65  # The largest cards reach their power limit well before it
+    flops = card.teraflops * 1e12 * share_of_peak
+    if precision == "fp32":
+        flops /= 8
     memory = 0.8e9 * card.memory_rate
     return Rates(flops, 0.7 * flops, memory / 4, memory, card.bus_rate * 1e9, card.peer_rate * 1e9)
 
 # %% ../../nbs/planning/04_speed.ipynb #5bfaf1d5
-_FORWARD_TRAFFIC, _BACKWARD_TRAFFIC = 2.8, 5.9
+_FORWARD_TRAFFIC = 2.8
+_BACKWARD_TRAFFIC = 5.9
 _COMPILED_SHARE = 0.27  # Of that traffic, what is left in a block that is one graph
 _PYTHON_SECONDS = 1.5e-3  # To issue an eager block once
 _LAUNCH_SECONDS = 1.5e-5  # To issue one matmul
@@ -51,7 +54,7 @@ _GLOO_SECONDS = 5e-3  # For CPU ranks to meet at one of a block's three collecti
 
 
 def micro_batches(work: Workload, settings: Settings) -> int:
-    """How many each rank takes in a step."""
+    """How many micro-batches each rank takes in a step."""
     if settings.streams:
         return math.ceil(max(work.merged_tokens, work.pass_tokens) / settings.tokens_per_pass)
     return work.passes * math.ceil(work.pass_tokens / settings.tokens_per_pass)
@@ -61,7 +64,7 @@ def is_one_graph(work: Workload, settings: Settings, gpu: Gpu | None) -> bool:
     """Whether blocks are compiled whole, as `parallel.blocks` will decide. If not, only their norms are."""
     size = work.size
     # A card has flash attention if and only if it has bf16
-    has_flash = not gpu or gpu.bf16 and flash_takes(compute_dtype(settings.precision), size.attention // size.heads)
+    has_flash = not gpu or (gpu.bf16 and flash_takes(compute_dtype(settings.precision), size.attention // size.heads))
     has_plain_path = "matmul" in settings.plain_paths or "attention" in settings.plain_paths
     is_denied = size.capped or size.experts or size.has_dora or settings.mlp_tile or has_plain_path
     return settings.compile and size.packed and has_flash and not is_denied
@@ -70,79 +73,154 @@ def is_one_graph(work: Workload, settings: Settings, gpu: Gpu | None) -> bool:
 def _expert_launches(work: Workload, settings: Settings, gpu: Gpu | None, tokens: int) -> tuple[float, float]:
     """The matmuls that a block's experts launch one by one, forward and backward."""
     size = work.size
-    has_grouped_kernel = not gpu or card_name(gpu.name) in ("H100", "H200", "B200") and settings.precision == "bf16"
-    if has_grouped_kernel and not {"matmul", "experts"} & set(settings.plain_paths):
+    has_grouped_kernel = not gpu or (card_name(gpu.name) in ("H100", "H200", "B200") and settings.precision == "bf16")
+    if has_grouped_kernel and {"matmul", "experts"}.isdisjoint(settings.plain_paths):
         return 0, 0
-    frozen = 2 * min(size.experts, tokens * size.experts * size.block_weights / size.quantized_weights)
+    experts_in_use = min(size.experts, tokens * size.experts * size.block_weights / size.quantized_weights)
+    frozen = 2 * experts_in_use
     adapters = 2 * 2 * size.experts if size.expert_adapter else 0  # Two factors for each of two projections
     return frozen + adapters, frozen + 2 * adapters
 
+# %% ../../nbs/planning/04_speed.ipynb #333f8bda
+def _rerun_blocks(work: Workload, settings: Settings) -> int:
+    """How many blocks run again in the backward pass, in whole or in part."""
+    return settings.recomputed_blocks if settings.kept == "all" else work.size.blocks
+
+
+def _weight_uses(work: Workload, settings: Settings) -> float:
+    """How many times a micro-batch uses each of a block's weights, summed over the blocks."""
+    size = work.size
+    repeating_matmuls = size.blocks if settings.kept == "attention" else settings.recomputed_blocks
+    return 2 * size.blocks + repeating_matmuls * (1 - size.last_weights / size.block_weights)
+
+
+def _matmul_flops(work: Workload, settings: Settings) -> float:
+    """The FLOPs of all matmuls, for a token."""
+    size = work.size
+    rerun = _rerun_blocks(work, settings)
+    flops = 2 * _weight_uses(work, settings) * size.block_weights + 4 * size.vocabulary * size.hidden * work.label_share
+    flops += (5 + 2 * rerun / size.blocks) * work.adapter + 2 * work.trained
+    # That counted every expert's adapter, but a token passes through only some
+    idle_share = 1 - size.block_weights / size.quantized_weights
+    return flops - (7 + 2 * rerun / size.blocks) * size.expert_adapter * idle_share
+
+
+def _attention_flops(work: Workload, settings: Settings) -> float:
+    """The FLOPs of attention, for a token."""
+    size = work.size
+    forward_flops = 2 * (work.context or work.longest_row) * size.attention
+    return forward_flops * (3.5 * size.blocks + settings.recomputed_blocks) * size.attention_share
+
+
+def _memory_traffic(work: Workload, settings: Settings, is_fused: bool) -> float:
+    """The bytes that the work between the matmuls reads and writes, for a token."""
+    size = work.size
+    traffic = (size.blocks + _rerun_blocks(work, settings)) * _FORWARD_TRAFFIC + size.blocks * _BACKWARD_TRAFFIC
+    traffic *= mean_kept_bytes(work, settings) / settings.tokens_per_pass * (_COMPILED_SHARE if is_fused else 1)
+    return traffic + 40 * size.vocabulary * work.label_share  # The loss reads and writes each float32 logit five times
+
+# %% ../../nbs/planning/04_speed.ipynb #6944ad5a
+def _dequantized_weights(work: Workload, settings: Settings) -> float:
+    """How many weights a rank dequantizes in a step."""
+    size = work.size
+    if not size.block_bytes:  # Nothing is frozen
+        return 0
+    # A small micro-batch may leave some experts without a token
+    in_use = min(size.quantized_weights, size.block_weights * settings.tokens_per_pass)
+    tiles = math.ceil(settings.tokens_per_pass / settings.mlp_tile) if settings.mlp_tile else 1
+    for_further_tiles = (tiles - 1) * 3 * size.hidden * size.mlp
+    return micro_batches(work, settings) * _weight_uses(work, settings) * (in_use + for_further_tiles)
+
+
+def _issuing_seconds(work: Workload, settings: Settings, gpu: Gpu | None, is_fused: bool) -> float:
+    """The time that the host takes to issue a step's kernels."""
+    blocks = work.size.blocks
+    rerun = _rerun_blocks(work, settings)
+    n_micro_batches = micro_batches(work, settings)
+    python = n_micro_batches * (2 * blocks + rerun) * _PYTHON_SECONDS * (0.5 if is_fused else 1)
+    forward, backward = _expert_launches(work, settings, gpu, settings.tokens_per_pass)
+    return python + n_micro_batches * ((blocks + rerun) * forward + blocks * backward) * _LAUNCH_SECONDS
+
 
 def _computing(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates) -> Causes:
-    size, tokens, passes = work.size, work.step_tokens / settings.world_size, micro_batches(work, settings)
-    full, others = settings.recomputed_blocks, size.blocks - settings.recomputed_blocks
-    rerun, matmuls_rerun = full + others * (settings.kept != "all"), full + others * (settings.kept == "attention")
-    # How many times each of a block's weights is used, summed over the blocks
-    uses = 2 * size.blocks + matmuls_rerun * (1 - size.last_weights / size.block_weights)
-    flops = 2 * uses * size.block_weights + 4 * size.vocabulary * size.hidden * work.label_share
-    flops += (5 + 2 * rerun / size.blocks) * work.adapter + 2 * work.trained
-    flops -= (7 + 2 * rerun / size.blocks) * size.expert_adapter * (1 - size.block_weights / size.quantized_weights)
-    attention = 2 * (work.context or work.longest_row) * size.attention * (3.5 * size.blocks + full)
-    attention *= size.attention_share
-
+    tokens = work.step_tokens / settings.world_size
     is_fused = is_one_graph(work, settings, gpu)
-    traffic = (size.blocks + rerun) * _FORWARD_TRAFFIC + size.blocks * _BACKWARD_TRAFFIC
-    traffic *= mean_kept_bytes(work, settings) / settings.tokens_per_pass * (_COMPILED_SHARE if is_fused else 1)
-    traffic += 40 * size.vocabulary * work.label_share  # The loss reads and writes each float32 logit five times
-    tiles = math.ceil(settings.tokens_per_pass / settings.mlp_tile) if settings.mlp_tile else 1
-    read = min(size.quantized_weights, size.block_weights * settings.tokens_per_pass)  # Soon every expert has a token
-    dequantized = passes * uses * (read + (tiles - 1) * 3 * size.hidden * size.mlp)
-
-    # Callers read the time of the matmuls under the key "products"
-    seconds = {"products": tokens * flops / rates.matmul, "attention": tokens * attention / rates.attention}
-    seconds["overhead"] = tokens * traffic / rates.memory + dequantized * bool(size.block_bytes) / rates.dequantize
-    if settings.device == "cpu":
+    between_matmuls = tokens * _memory_traffic(work, settings, is_fused) / rates.memory
+    seconds = {
+        "products": tokens * _matmul_flops(work, settings) / rates.matmul,  # Callers know the matmuls by this key
+        "attention": tokens * _attention_flops(work, settings) / rates.attention,
+        "overhead": between_matmuls + _dequantized_weights(work, settings) / rates.dequantize,
+    }
+    issuing = _issuing_seconds(work, settings, gpu, is_fused)
+    if settings.device == "cpu":  # The ranks share the cores
         seconds = {cause: time * settings.local_ranks for cause, time in seconds.items()}
-    issuing = passes * (2 * size.blocks + rerun) * _PYTHON_SECONDS * (0.5 if is_fused else 1)
-    forward, backward = _expert_launches(work, settings, gpu, settings.tokens_per_pass)
-    issuing += passes * ((size.blocks + rerun) * forward + size.blocks * backward) * _LAUNCH_SECONDS
-    seconds["overhead"] += issuing if settings.device == "cpu" else max(0, issuing - sum(seconds.values()))
+        seconds["overhead"] += issuing
+    else:  # The host issues while the card computes, so only what outlasts that counts
+        seconds["overhead"] += max(0, issuing - sum(seconds.values()))
     return seconds
 
 # %% ../../nbs/planning/04_speed.ipynb #eb369af4
+def _outlasting(one_way: float, computing: float) -> float:
+    """The wait for copies that take `one_way` seconds beside the forward pass, and as long beside the backward."""
+    return max(0, one_way - computing / 3) + max(0, one_way - 2 * computing / 3)
+
+
+def _frozen_all_gather_wait(
+    work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates, computing: float
+) -> float:
+    shards = settings.frozen_shards
+    one_way = micro_batches(work, settings) * sum(work.size.frozen_bytes) * (shards - 1) / shards / rates.peer
+    return _outlasting(one_way, computing) if gpu else 2 * one_way  # On GPUs, FSDP all-gathers a block ahead
+
+
+def _trained_bytes_between_ranks(work: Workload, settings: Settings) -> float:
+    """A step's all-gathers of the trained parameters, and reduce-scatters of their gradients."""
+    if settings.world_size == 1:
+        return 0
+    all_gathers = micro_batches(work, settings)
+    reduce_scatters = 1 if settings.no_sync else all_gathers
+    return work.trained * (4 * all_gathers + 4 * reduce_scatters)
+
+
 def step_seconds(
     work: Workload, settings: Settings, gpu: Gpu | None, cores: int, uncached: float = 0, rates: Rates | None = None
 ) -> Causes:
     """The time of a step by cause, when `uncached` bytes of the store do not fit in RAM."""
     rates = rates or assumed_rates(gpu, cores, settings.precision)
-    seconds, size, passes = _computing(work, settings, gpu, rates), work.size, micro_batches(work, settings)
-    computing, shards = sum(seconds.values()), settings.frozen_shards
+    size = work.size
+    n_micro_batches = micro_batches(work, settings)
+    seconds = _computing(work, settings, gpu, rates)
+    computing = sum(seconds.values())
 
-    def outlasting(one_way: float) -> float:
-        return max(0, one_way - computing / 3) + max(0, one_way - 2 * computing / 3)
+    # These times are for one direction, forward or backward
+    weights = n_micro_batches * offloaded_sum(size.frozen_bytes, settings) / settings.frozen_shards / rates.bus
+    activations = n_micro_batches * offloaded_activations(work, settings) / rates.bus
+    reading = n_micro_batches * uncached / rates.disk
+    prefetches_weights = settings.streams and "streaming" not in settings.plain_paths
+    overlapped = weights if prefetches_weights else 0
+    if "offload" not in settings.plain_paths:
+        overlapped += activations
+    blocking = weights + activations - overlapped
 
-    weights = passes * offloaded_sum(size.frozen_bytes, settings) / shards / rates.bus
-    activations, disk = passes * offloaded_activations(work, settings) / rates.bus, passes * uncached / rates.disk
-    is_early = settings.streams and "streaming" not in settings.plain_paths
-    early = weights * is_early + activations * ("offload" not in settings.plain_paths)
-    transfers = outlasting(early) + 2 * (weights + activations - early)
+    transfers = _outlasting(overlapped, computing) + 2 * blocking
+    transfers += _frozen_all_gather_wait(work, settings, gpu, rates, computing)
+    if not gpu and settings.world_size > 1:
+        transfers += 3 * n_micro_batches * size.blocks * _GLOO_SECONDS
+    trained_on_host = offloaded_sum(size.trained_weights, settings) if gpu else 0
+    trained_over_bus = 12 * n_micro_batches * trained_on_host / settings.shards / rates.bus
+    transfers += _trained_bytes_between_ranks(work, settings) / rates.peer + trained_over_bus
 
-    trained_on_host = offloaded_sum(size.trained_weights, settings) * bool(gpu)
-    gathering = passes * sum(size.frozen_bytes) * (shards - 1) / shards / rates.peer
-    transfers += outlasting(gathering) if gpu else 2 * gathering  # On GPUs, FSDP all-gathers a block ahead
-    transfers += 3 * passes * size.blocks * _GLOO_SECONDS * (not gpu and settings.world_size > 1)
-    between_ranks = work.trained * (settings.world_size > 1) * (4 * passes + 4 * (1 if settings.no_sync else passes))
-    transfers += between_ranks / rates.peer + 12 * passes * trained_on_host / settings.shards / rates.bus
-    return seconds | {
-        "transfers": transfers,
-        "optimizer": trained_on_host * 30 / 10e9,
-        "disk": outlasting(max(disk, early)) - outlasting(early) if is_early else 2 * disk,
-    }
+    if prefetches_weights:  # The disk is read beside the copies, so it costs only what it adds to their wait
+        disk = _outlasting(max(reading, overlapped), computing) - _outlasting(overlapped, computing)
+    else:
+        disk = 2 * reading
+    return seconds | {"transfers": transfers, "optimizer": trained_on_host * 30 / 10e9, "disk": disk}
 
 
 def token_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates) -> float:
     """The time for a model in training to generate a token: every weight is fetched and dequantized for it."""
-    size, shards = work.size, settings.frozen_shards
+    size = work.size
+    shards = settings.frozen_shards
     issuing = size.blocks * (_PYTHON_SECONDS + _expert_launches(work, settings, gpu, 1)[0] * _LAUNCH_SECONDS)
     dequantizing = size.blocks * size.block_weights / rates.dequantize
     fetching = offloaded_sum(size.frozen_bytes, settings) / shards / rates.bus
@@ -153,7 +231,7 @@ def token_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Ra
 
 
 def limiter(seconds: Causes) -> str:
-    """What sets the pace. A wait does once it takes a sixth of the step, since it need not exist at all."""
+    """What sets the pace. A wait is named once it takes a sixth of the step, since ideally there would be none."""
     waits = {"the bus": seconds["transfers"], "the disk": seconds["disk"], "the host's optimizer": seconds["optimizer"]}
     work = {
         "matmuls": seconds["products"],

@@ -19,12 +19,14 @@ from ..weights.store import is_whole, known_store
 
 # %% ../../nbs/planning/02_workload.ipynb #be114d46
 def largest_pass(lengths: np.ndarray, schedule: Schedule, world_size: int, passes: int, packed: bool) -> int:
-    """The most tokens in a micro-batch, if each rank takes `passes` of them a step. At least the longest row."""
+    """The most tokens in a micro-batch, if each rank takes `passes` of them a step. At least the longest example."""
     largest = int(lengths.max())
-    for step in range(1, min(schedule.steps, max(1, 4000 // schedule.rows_per_step)) + 1):
-        rows = lengths[schedule.rows(step)].tolist()
-        dealt = deal(rows, world_size, 2**62, passes, packed)
-        largest = max(largest, *(pass_tokens([rows[i] for i in chosen], packed) for rank in dealt for chosen in rank))
+    sampled_steps = min(schedule.steps, max(1, 4000 // schedule.rows_per_step))  # About 4,000 examples
+    for step in range(1, sampled_steps + 1):
+        step_lengths = lengths[schedule.rows(step)].tolist()
+        for micro_batches in deal(step_lengths, world_size, 2**62, passes, packed):
+            for indices in micro_batches:
+                largest = max(largest, pass_tokens([step_lengths[index] for index in indices], packed))
     return largest
 
 # %% ../../nbs/planning/02_workload.ipynb #860548f6
@@ -36,27 +38,27 @@ class Workload:
     lora_rank: int
     longest_row: int = 1
     pass_tokens: int = 1  # The largest micro-batch, if no micro-batch is cut further
-    step_tokens: float = 1  # The mean of a step, on all ranks
+    step_tokens: float = 1  # The mean tokens in a step, on all ranks together
     steps: int = 1
-    passes: int = 1  # On each rank, if no micro-batch is cut further
+    passes: int = 1  # Micro-batches a step on each rank, if none is cut further
     dropout: bool = False
     training: bool = True
-    streaming: bool = False  # It only passes tensors from one file to another
-    cached_tokens: int = 0  # Whose keys and values are kept, when generating
+    streaming: bool = False  # The job only passes tensors from one file to another
+    cached_tokens: int = 0  # Tokens in the KV cache, when generating
     download_bytes: float = 0  # Still to fetch
     store_bytes_to_build: float = 0
     data_bytes: float = 0
-    moments: int = 2  # That the optimizer keeps of each parameter
+    moments: int = 2  # How many values the optimizer keeps for each parameter
     writes_model: bool = False  # The result is a whole model, not an adapter
     logger_bytes: float = 0
     merged_tokens: int = 0  # The largest micro-batch, if a rank takes all of a step's at once
     context: float = 0  # The length of the example that a token is in, on average
-    label_share: float = 1  # Of the tokens, those that are learnt
-    moment_bytes: float = 4  # In memory. A checkpoint always has 4
+    label_share: float = 1  # The share of the tokens that are trained
+    moment_bytes: float = 4  # The size of a moment in memory. In a checkpoint it is always 4
     kept_checkpoints: int = 2
     forward_steps: float = 0  # Forward passes besides those of the steps, in steps' worth
-    replies: int = 0  # That are generated at once
-    sampled_tokens: int = 0  # Passes of one token each, that the answers to `sample_prompts` take over the run
+    replies: int = 0  # How many are generated at once
+    sampled_tokens: int = 0  # The decoding steps that the answers to `sample_prompts` take over the run
 
     @property
     def adapter(self) -> int:

@@ -22,33 +22,38 @@ class Evidence:
     """What the supervisor knows of the first failure."""
 
     rank: int | None = None  # None if it was not a rank that failed
-    status: dict[str, Any] = field(default_factory=dict)  # That rank's last beat
+    status: dict[str, Any] = field(default_factory=dict)  # That rank's last heartbeat
     sample: dict[str, Any] = field(default_factory=dict)  # The last reading of memory before it
     error: dict[str, Any] | None = None  # A Python error, as the rank reported it
     exit_code: int | None = None  # Negative for a signal
-    oom_kills: int = 0  # By the kernel, in the last moments
+    oom_kills: int = 0  # Processes that the kernel killed for memory in the last moments
     stack: str = ""
-    first_rank: int = 0  # Of this machine; `rank` counts from it
+    first_rank: int = 0  # This machine's first global rank, from which `rank` counts
 
 
 def _readings(evidence: Evidence) -> str:
-    if not (sample := evidence.sample):
+    sample = evidence.sample
+    if not sample:
         return ""
     text = f"Last reading: the run held {gib(sample['host'])} of {gib(sample['limit'])} ({sample['source']})"
     if evidence.rank is not None:
         rank = sample["ranks"][evidence.rank]
-        text += f"; this rank {gib(rank['host'])}" + (f", and {gib(rank['gpu'])} of its GPU" if rank["gpu"] else "")
+        text += f"; this rank {gib(rank['host'])}"
+        if rank["gpu"]:
+            text += f", and {gib(rank['gpu'])} of its GPU"
     return text + "."
 
 
 def verdict(evidence: Evidence, cause: str, what: str, remedy: str, detail: str = "") -> dict[str, Any]:
     """The `diagnosis` for `run.json`."""
-    phase, step = evidence.status.get("phase", "start"), evidence.status.get("step")
+    phase = evidence.status.get("phase", "start")
+    step = evidence.status.get("step")
     rank = None if evidence.rank is None else evidence.first_rank + evidence.rank
     who = "The run" if rank is None else f"Rank {rank}"
-    headline = f"{who} {what} (phase: {phase}" + (f", step {step})." if step else ").")
-    message = "\n".join(filter(None, [headline, _readings(evidence), detail.rstrip(), remedy]))
-    message = re.sub(r"hf_[A-Za-z0-9]{20,}", "hf_***", printable(message))
+    when = f"phase: {phase}, step {step}" if step else f"phase: {phase}"
+    lines = [f"{who} {what} ({when}).", _readings(evidence), detail.rstrip(), remedy]
+    message = printable("\n".join(line for line in lines if line))
+    message = re.sub(r"hf_[A-Za-z0-9]{20,}", "hf_***", message)  # A traceback may quote a hub token
     return {"cause": cause, "rank": rank, "phase": phase, "step": step, "message": message}
 
 # %% ../../nbs/supervision/01_diagnosis.ipynb #e6ea14a0
@@ -56,17 +61,17 @@ LESS_MEMORY = (
     "Free some RAM or use a larger machine; `fsdpqlora plan --host_gib N` gives the options that fit in N GiB."
 )
 _SHARED_MEMORY = "Enlarge /dev/shm (in Docker, --shm-size 1g), or set NCCL_SHM_DISABLE=1."
+_CUDA_OUT_OF_MEMORY = re.compile("cuda.*out of memory|CUBLAS_STATUS_ALLOC|CUDA [cm]alloc", re.IGNORECASE)
 
 
 def _of_error(evidence: Evidence, error: dict[str, Any]) -> dict[str, Any]:
-    text, last_line = error["message"], f"{error['type']}: {error['message']}"
+    text = error["message"]
+    last_line = f"{error['type']}: {error['message']}"
     if error["cause"] == "refused":
         return {"cause": "refused", "message": text}
-    if error["cause"]:
+    if error["cause"]:  # One of our own errors, whose message already says what to do
         return verdict(replace(evidence, rank=None), error["cause"], "stopped", text)
-    if error["type"] == "OutOfMemoryError" or re.search(
-        "(?i)cuda.*out of memory|CUBLAS_STATUS_ALLOC|CUDA [cm]alloc", text
-    ):
+    if error["type"] == "OutOfMemoryError" or _CUDA_OUT_OF_MEMORY.search(text):
         remedy = (
             "End other users of the card (see nvidia-smi), or lower --gpu_blocks, --tokens_per_pass or --lora_rank."
         )
@@ -77,14 +82,16 @@ def _of_error(evidence: Evidence, error: dict[str, Any]) -> dict[str, Any]:
         return verdict(evidence, "disk_full", "found /dev/shm full", _SHARED_MEMORY, last_line)
     if re.search("No space left on device|quota exceeded|File too large", text):
         remedy = "Free space, or move FSDPQLORA_HOME or the run folder to a larger disk. "
-        remedy += "A quota does not show as free space, so give it as --disk_gib. " * ("quota" in text) + RESUME
-        return verdict(evidence, "disk_full", "found the disk or its quota full", remedy, last_line)
+        if "quota" in text:
+            remedy += "A quota does not show as free space, so give it as --disk_gib. "
+        return verdict(evidence, "disk_full", "found the disk or its quota full", remedy + RESUME, last_line)
     remedy = "If this is not your own code's doing, report it with the output of `fsdpqlora doctor`."
     return verdict(evidence, "error", f"raised {error['type']}", remedy, block_quote(error["traceback"]))
 
 # %% ../../nbs/supervision/01_diagnosis.ipynb #14cc174d
 def _of_death(evidence: Evidence) -> dict[str, Any]:
-    code, sample = evidence.exit_code, evidence.sample
+    code = evidence.exit_code
+    sample = evidence.sample
     if code is None or code >= 0:
         what = "ended without a word" + ("" if code is None else f", with exit status {code}")
         return verdict(evidence, "unknown", what, f"See its log in logs/. {RESUME}", evidence.stack)
@@ -111,11 +118,19 @@ def diagnose(evidence: Evidence) -> dict[str, Any]:
     return _of_error(evidence, evidence.error) if evidence.error else _of_death(evidence)
 
 # %% ../../nbs/supervision/01_diagnosis.ipynb #4e9c6973
+def _is_stalled(stack: str, on_cpu: bool) -> bool:
+    """Whether a rank's stack shows that it holds the others up."""
+    current_thread = stack.partition("Current thread")[2] or stack
+    innermost = re.search(r'File "(.*)"', current_thread)
+    if not innermost:  # The rank did not answer
+        return True
+    return on_cpu and "torch/distributed" not in innermost[1]
+
+
 def diagnose_hang(evidence: Evidence, stacks: list[str], seconds: float) -> dict[str, Any]:
     """The verdict on ranks that all fell silent."""
-    tops = [re.findall(r'File "(.*)"', stack.partition("Current thread")[2] or stack)[:1] for stack in stacks]
     on_cpu = "gpu" not in evidence.status
-    stalled = [rank for rank, top in enumerate(tops) if not top or on_cpu and "torch/distributed" not in top[0]]
+    stalled = [rank for rank, stack in enumerate(stacks) if _is_stalled(stack, on_cpu)]
     evidence = replace(evidence, rank=stalled[0] if len(stalled) == 1 else None)
     remedy = f"If a block can really take this long, raise --hang_seconds. {RESUME}"
     if evidence.status.get("phase") == "connect":

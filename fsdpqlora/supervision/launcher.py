@@ -39,8 +39,8 @@ class InProcessRendezvous(StaticTCPRendezvous):
 
 # %% ../../nbs/supervision/04_launcher.ipynb #43490a5d
 def _start_rank(*arguments: Any) -> None:
-    die_with_parent()  # The imports take seconds
-    tempfile.tempdir = None
+    die_with_parent()  # First of all, since the imports take seconds
+    tempfile.tempdir = None  # Only the agent's temporary files go in its folder
     for name in [name for name in os.environ if name.startswith("TORCHELASTIC_")]:
         del os.environ[name]  # They would tell torch that the agent has a store for the ranks
     import_libraries()
@@ -49,14 +49,15 @@ def _start_rank(*arguments: Any) -> None:
 
 def main() -> None:
     """Start the ranks: `FOLDER LAUNCH_SPEC AGENT_FOLDER TASK CHANNEL MEETING`. The last three are open files."""
-    folder, launch_spec = RunFolder(sys.argv[1]), LaunchSpec(**json.loads(sys.argv[2]))
+    folder = RunFolder(sys.argv[1])
+    launch_spec = LaunchSpec(**json.loads(sys.argv[2]))
     task, channel, meeting = map(int, sys.argv[4:])
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Each rank unblocks it once it can ask for a stop
     if launch_spec.device == "cpu":
         import_libraries()
         importlib.import_module("fsdpqlora.commands.worker")
-    gc.freeze()  # Or the collector would write to every shared page
+    gc.freeze()  # After the fork, a collection would write to every shared page and so copy it
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")  # The agent sets these only if there are several ranks
     rendezvous_handler_registry.register("in_process", InProcessRendezvous)
     tempfile.tempdir = sys.argv[3]  # The agent never removes its temporary folders, so the supervisor does

@@ -26,6 +26,8 @@ SILENCE = 60  # Seconds after which a node counts as lost
 
 @dataclass
 class _Line:
+    """A connection to another supervisor."""
+
     socket: socket.socket
     node: int | None = None
     unread: bytes = b""
@@ -42,7 +44,9 @@ def _checked(message: Any, line: _Line, launch_spec: LaunchSpec, token: str) -> 
         raise ValueError("A stranger")
     is_relayed = launch_spec.node != 0
     is_other_node = message["node"] in range(launch_spec.nodes) and message["node"] != launch_spec.node
-    if not is_other_node or not is_relayed and line.node not in (None, message["node"]):
+    # Node 0 relays every node's messages on one line. A line to node 0 carries only its own node's
+    may_use_line = is_relayed or line.node in (None, message["node"])
+    if not is_other_node or not may_use_line:
         raise ValueError("The wrong node")
     has_diagnosis = has_shape(message.get("diagnosis"), {"cause": str, "message": str})
     if message.get("state") in ("failed", "refused") and not has_diagnosis:
@@ -54,7 +58,9 @@ class Link:
     """One supervisor's end. On a single machine it does nothing."""
 
     def __init__(self, launch_spec: LaunchSpec) -> None:
-        self.launch_spec, self.lines, self.connected = launch_spec, list[_Line](), False
+        self.launch_spec = launch_spec
+        self.lines: list[_Line] = []
+        self.connected = False
         self.token = ""
         is_hub = launch_spec.nodes > 1 and launch_spec.node == 0
         self.server = listen(launch_spec, launch_spec.port + 1) if is_hub else None
@@ -64,14 +70,13 @@ class Link:
             self.lines.append(_Line(self.server.accept()[0]))
         if self.launch_spec.node and not self.connected:
             with suppress(OSError):  # The next message tries again
-                self.lines.append(
-                    _Line(socket.create_connection((self.launch_spec.address, self.launch_spec.port + 1), 1), 0)
-                )
+                connection = socket.create_connection((self.launch_spec.address, self.launch_spec.port + 1), timeout=1)
+                self.lines.append(_Line(connection, node=0))
                 self.connected = True
 
     def _pass_on(self, message: dict[str, Any], source: _Line | None = None) -> None:
         for line in self.lines:
-            if line is not source and line.node is not None:  # It has shown the token
+            if line is not source and line.node is not None:  # A caller gets its node only once it shows the token
                 with suppress(OSError):
                     line.socket.sendall(json.dumps(message | {"token": self.token}).encode() + b"\n")
 
@@ -82,18 +87,23 @@ class Link:
             self._pass_on({"node": self.launch_spec.node} | news)
 
     def _read(self, line: _Line) -> tuple[list[dict[str, Any]], bool]:
+        """The messages that have come on a line, and whether it should stay open."""
         messages: list[dict[str, Any]] = []
         try:
             while select.select([line.socket], [], [], 0)[0]:
-                if not (data := line.socket.recv(2**16)) or len(line.unread) > 2**22:
+                data = line.socket.recv(2**16)
+                if not data or len(line.unread) > 2**22:
                     return messages, False
-                *whole, line.unread = (line.unread + data).split(b"\n")
-                for text in whole:
+                *complete, line.unread = (line.unread + data).split(b"\n")
+                for text in complete:
                     message = _checked(json.loads(text), line, self.launch_spec, self.token)
-                    line.node, line.heard = message["node"] if line.node is None else line.node, time.monotonic()
-                    line.has_ended |= "state" in message and message["node"] == line.node
+                    if line.node is None:
+                        line.node = message["node"]
+                    line.heard = time.monotonic()
+                    if "state" in message and message["node"] == line.node:
+                        line.has_ended = True
                     messages.append(message)
-        except (OSError, ValueError, RecursionError):  # Broken, or a stranger
+        except (OSError, ValueError, RecursionError):  # The connection broke, or it is a stranger's
             return messages, False
         return messages, time.monotonic() - line.heard < SILENCE
 
@@ -105,7 +115,8 @@ class Link:
             if not is_open:
                 self.lines.remove(line)
                 line.socket.close()
-                messages += [{"node": line.node, "state": "lost"}] * (line.node is not None and not line.has_ended)
+                if line.node is not None and not line.has_ended:
+                    messages.append({"node": line.node, "state": "lost"})
             for message in messages:
                 self._pass_on(message, line)
             heard += messages
@@ -114,23 +125,17 @@ class Link:
 # %% ../../nbs/supervision/05_link.ipynb #32a16034
 def outcome_elsewhere(message: dict[str, Any]) -> dict[str, Any] | None:
     """The fields for our own `run.json`, if `message` ends the run."""
-    node, state = message["node"], message.get("state")
+    node = message["node"]
+    state = message.get("state")
     if state == "lost":
         text = f"Node {node} stopped answering: its supervisor was killed, or its machine or network went down. "
-        return {
-            "state": "failed",
-            "diagnosis": {
-                "cause": "node_lost",
-                "node": node,
-                "message": text + "`fsdpqlora resume` continues the run.",
-            },
-        }
+        text += "`fsdpqlora resume` continues the run."
+        return {"state": "failed", "diagnosis": {"cause": "node_lost", "node": node, "message": text}}
     if state in ("failed", "refused"):
         diagnosis = message["diagnosis"]
-        own = (
-            {}
-            if "node" in diagnosis
-            else {"node": node, "message": f"On node {node}: {printable(diagnosis['message'])}"}
-        )
-        return {"state": state, "diagnosis": diagnosis | own}
-    return {"state": "stopped", "cut_short": message.get("cut_short")} if state == "stopped" else None
+        if "node" not in diagnosis:  # If it names a node, the sender is only repeating that node's diagnosis
+            diagnosis = diagnosis | {"node": node, "message": f"On node {node}: {printable(diagnosis['message'])}"}
+        return {"state": state, "diagnosis": diagnosis}
+    if state == "stopped":
+        return {"state": "stopped", "cut_short": message.get("cut_short")}
+    return None

@@ -14,24 +14,27 @@ from ..machine import counters
 
 # %% ../../nbs/supervision/00_memory.ipynb #48231028
 def _read(pid: int, file: str, *names: str) -> int | None:
+    """The sum of some counters in a process's file under /proc, in bytes."""
     try:
-        found = counters(Path(f"/proc/{pid}/{file}"))
-    except OSError:  # It ended while we looked
+        kib = counters(Path(f"/proc/{pid}/{file}"))
+    except OSError:  # The process ended while we looked
         return None
-    return 1024 * sum(found[name] for name in names) if found.keys() >= set(names) else None
+    return 1024 * sum(kib[name] for name in names) if kib.keys() >= set(names) else None
 
 
 @dataclass
 class Meter:
     """Reads held memory, spending about a two-hundredth of a core on it."""
 
-    shared: dict[int, int] = field(default_factory=dict)
-    next_exact: float = 0.0
+    shared: dict[int, int] = field(default_factory=dict)  # By how much the cheap counters overcount each process
+    next_exact: float = 0.0  # When the next exact reading is due
 
     def held(self, pids: list[int]) -> dict[int, int]:
         """The bytes that each live process holds."""
-        quick = {pid: size for pid in pids if (size := _read(pid, "status", "RssAnon", "RssShmem")) is not None}
-        if (started := time.monotonic()) >= self.next_exact or quick.keys() != self.shared.keys():
+        readings = {pid: _read(pid, "status", "RssAnon", "RssShmem") for pid in pids}
+        quick = {pid: size for pid, size in readings.items() if size is not None}
+        started = time.monotonic()
+        if started >= self.next_exact or quick.keys() != self.shared.keys():
             exact = {pid: _read(pid, "smaps_rollup", "Pss_Anon", "Pss_Shmem") or quick[pid] for pid in quick}
             self.shared = {pid: max(0, quick[pid] - exact[pid]) for pid in quick}
             self.next_exact = started + 200 * (time.monotonic() - started)

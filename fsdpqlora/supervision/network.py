@@ -16,7 +16,7 @@ from .processes import LaunchSpec
 # %% ../../nbs/supervision/07_network.ipynb #dd627222
 def _local_end(target: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((target, 9))  # Which picks a route, and sends nothing
+        probe.connect((target, 9))  # Connecting a UDP socket picks a route, and sends nothing
         return probe.getsockname()[0]
 
 
@@ -26,18 +26,22 @@ def own_address(launch_spec: LaunchSpec) -> str:
         return "127.0.0.1"
     if launch_spec.address.startswith(("127.", "localhost")):
         return socket.gethostbyname(launch_spec.address)
-    own = _local_end(launch_spec.address)
-    if not own.startswith("127."):
-        return own
+    routed = _local_end(launch_spec.address)
+    if not routed.startswith("127."):
+        return routed
+    # The name is this host's own, and points at loopback. Use the interface that the user chose, if there is one
     chosen = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", ""), [])
     addresses = [entry.address for entry in chosen if entry.family == socket.AF_INET]
-    return addresses[0] if addresses else _local_end("192.0.2.1")  # No network has that one: the default route
+    if addresses:
+        return addresses[0]
+    return _local_end("192.0.2.1")  # No real network has this address, so it takes the default route
 
 
 def own_interface(launch_spec: LaunchSpec) -> str:
-    """The network interface that has that address."""
-    own = _local_end(own_address(launch_spec))
-    return next(name for name, found in psutil.net_if_addrs().items() if own in (entry.address for entry in found))
+    """The network interface by which the other ranks reach this machine."""
+    address = _local_end(own_address(launch_spec))
+    interfaces = psutil.net_if_addrs()
+    return next(name for name, entries in interfaces.items() if any(entry.address == address for entry in entries))
 
 
 def listen(launch_spec: LaunchSpec, port: int) -> socket.socket:

@@ -39,9 +39,10 @@ class LaunchSpec:
 
 # %% ../../nbs/supervision/02_processes.ipynb #8011c5fd
 def import_libraries() -> None:
-    """Import torch and transformers, in a process that is ours alone, faster than they would be otherwise."""
+    """Import torch and transformers with the garbage collector off, which is faster. Only for our own processes."""
     gc.disable()
-    importlib.import_module("fsdpqlora.compat").import_transformers()  # Here, so that a supervisor never loads torch
+    # This module must not import `compat` at its top, or the supervisor would load torch
+    importlib.import_module("fsdpqlora.compat").import_transformers()
     gc.freeze()
     gc.enable()
 
@@ -49,16 +50,20 @@ def import_libraries() -> None:
 def python_command(module: str, *arguments: Any, with_libraries: bool = False) -> list[str]:
     """The command that runs `module.main()` in a fresh interpreter, with this very copy of the package."""
     start = "import sys; sys.path.append(sys.argv.pop(1)); "
-    start += "from fsdpqlora.supervision.processes import import_libraries; import_libraries(); " * with_libraries
+    if with_libraries:
+        start += "from fsdpqlora.supervision.processes import import_libraries; import_libraries(); "
     start += f"from {module} import main; main()"
     return [sys.executable, "-P", "-c", start, str(Path(errors.__file__).parents[1]), *map(str, arguments)]
 
 # %% ../../nbs/supervision/02_processes.ipynb #ab40232d
+_PR_SET_PDEATHSIG = 1  # The option of `prctl` that names a signal to get when the parent dies
+
+
 def die_with_parent() -> None:
     """Have the kernel kill this process when its parent ends, however that happens."""
-    parent, set_parent_death_signal = os.getppid(), 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    if os.getppid() != parent:
+    parent = os.getppid()
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # The parent ended before the call took effect
         os._exit(1)
 
 

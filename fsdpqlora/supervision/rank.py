@@ -50,7 +50,8 @@ def _report(channel: int, **message: Any) -> None:
     os.write(channel, json.dumps(message).encode())
 
 
-def _settle_in(folder: RunFolder, rank: int, threads: int) -> None:
+def _set_up_process(folder: RunFolder, rank: int, threads: int) -> None:
+    """Send output and stack dumps to the run's logs, turn SIGTERM into a stop request, and start the heartbeat."""
     die_with_parent()
     log = os.open(folder.rank_file(rank, "log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     os.dup2(log, 1)
@@ -66,7 +67,8 @@ def _settle_in(folder: RunFolder, rank: int, threads: int) -> None:
 
 # %% ../../nbs/supervision/03_rank.ipynb #cc493780
 def _store(launch_spec: LaunchSpec, is_first: bool, meeting: int) -> torch.distributed.Store:
-    address, port = launch_spec.address, launch_spec.port
+    address = launch_spec.address
+    port = launch_spec.port
     if launch_spec.node == 0:
         with socket.socket(fileno=os.dup(meeting)) as listening:
             address, port = listening.getsockname()
@@ -74,8 +76,9 @@ def _store(launch_spec: LaunchSpec, is_first: bool, meeting: int) -> torch.distr
     store = torch.distributed.TCPStore(address, port, timeout=TIMEOUT, wait_for_workers=False, **serving)
     store.set(f"ranks of node {launch_spec.node}", str(launch_spec.world_size))
     for node in range(launch_spec.nodes):
-        if (ranks := int(store.get(f"ranks of node {node}"))) != launch_spec.world_size:
-            time.sleep(2)  # The other nodes must find that too, before node 0 takes the store away
+        ranks = int(store.get(f"ranks of node {node}"))
+        if ranks != launch_spec.world_size:
+            time.sleep(2)  # Give the other nodes time to see the mismatch too, before node 0 takes the store away
             raise Refused(
                 f"Node {node} has {ranks} ranks, and this one {launch_spec.world_size}. Give all one --world_size."
             )
@@ -100,9 +103,10 @@ def rank_main(folder: RunFolder, launch_spec: LaunchSpec, task: int, channel: in
     """Run the pickled function in the open file `task` on this rank, and report how it went."""
     rank = int(os.environ["LOCAL_RANK"])
     try:
-        _settle_in(folder, rank, int(os.environ["FSDPQLORA_THREADS"]))
+        _set_up_process(folder, rank, int(os.environ["FSDPQLORA_THREADS"]))
         load_bitsandbytes_uncompiled()
-        with mmap.mmap(task, 0, access=mmap.ACCESS_READ) as pickled:  # All ranks share the file's position
+        # All ranks share the open file's position, so each maps it and none reads it
+        with mmap.mmap(task, 0, access=mmap.ACCESS_READ) as pickled:
             function = cloudpickle.loads(pickled)
         _join(launch_spec, rank, meeting)
         check_collective(launch_spec.device)

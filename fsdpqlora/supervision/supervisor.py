@@ -53,40 +53,43 @@ def rank_environment(launch_spec: LaunchSpec) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         **XET_LIMITS,
     }
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")
-    }  # An outer torchrun's
-    return defaults | inherited | ({"CUDA_VISIBLE_DEVICES": ""} if launch_spec.device == "cpu" else {})
+    # Leave out the variables of any torchrun that we were started under
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
+    environment = defaults | inherited
+    if launch_spec.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #d788d712
 class Attempt:
     """A launcher and its ranks, and all that has been heard from them."""
 
     def __init__(self, folder: RunFolder, task: int, meeting: int, launch_spec: LaunchSpec) -> None:
-        self.folder, self.launch_spec, self.ranks = folder, launch_spec, range(launch_spec.world_size)
+        self.folder = folder
+        self.launch_spec = launch_spec
+        self.ranks = range(launch_spec.world_size)
         for status in folder.logs.glob("rank[0-9]*.status"):
             status.unlink()
-        self.channel, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.channel, ranks_end = socket.socketpair(type=socket.SOCK_DGRAM)
         self.agent_folder = tempfile.TemporaryDirectory(prefix="fsdpqlora-", ignore_cleanup_errors=True)
+        inherited = [task, ranks_end.fileno(), meeting]
+        described = json.dumps(asdict(launch_spec))
         command = python_command(
-            "fsdpqlora.supervision.launcher",
-            folder.path,
-            json.dumps(asdict(launch_spec)),
-            self.agent_folder.name,
-            *(inherited := [task, theirs.fileno(), meeting]),
+            "fsdpqlora.supervision.launcher", folder.path, described, self.agent_folder.name, *inherited
         )
-        with theirs, (folder.logs / "launcher.log").open("w") as log:
+        with ranks_end, (folder.logs / "launcher.log").open("w") as log:
             self.launcher = subprocess.Popen(
                 command, stdout=log, stderr=log, pass_fds=inherited, env=rank_environment(launch_spec)
             )
         self.statuses: list[dict[str, Any]] = [{} for _ in self.ranks]
-        self.reported = self.statuses  # To the other nodes
-        self.token = ""  # Of the run, once the ranks have met
+        self.reported = self.statuses  # The statuses when we last told the other nodes of our progress
+        self.token = ""  # The run's token, once the ranks have met
         self.results: dict[int, Any] = {}
         self.errors: dict[int, dict[str, Any]] = {}  # In order of arrival
         self.exit_codes: dict[int, int] = {}
         self.sample: dict[str, Any] = {}
-        self.kills = deque([oom_kills()], maxlen=10)  # The last ten seconds' readings: an older kill was not ours
+        # The kernel's count of OOM kills over the last ten seconds. An older kill was not of our rank
+        self.kills = deque([oom_kills()], maxlen=10)
         self.last_progress = time.monotonic()
 
     @property
@@ -94,24 +97,28 @@ class Attempt:
         return [status["pid"] for status in self.statuses if status]
 
     def listen(self, seconds: float) -> None:
-        """Wait up to `seconds` for a report, and read the ranks' latest beats."""
+        """Wait up to `seconds` for a report, and read the ranks' latest heartbeats."""
         while select.select([self.channel], [], [], seconds)[0]:
-            message, seconds = json.loads(self.channel.recv(2**20)), 0
+            message = json.loads(self.channel.recv(2**20))
+            seconds = 0  # Take any further reports that are there, but wait for none
             self.token = message.get("token", self.token)
             self.exit_codes |= dict(message.get("exit_codes", []))
-            for key, heard in (("result", self.results), ("error", self.errors)):
-                heard.update({message["rank"]: message[key]} if key in message else {})
+            if "result" in message:
+                self.results[message["rank"]] = message["result"]
+            if "error" in message:
+                self.errors[message["rank"]] = message["error"]
         files = (self.folder.rank_file(rank, "status") for rank in self.ranks)
         statuses: list[dict[str, Any]] = [json.loads(file.read_text()) if file.exists() else {} for file in files]
         if statuses != self.statuses:
-            self.statuses, self.last_progress = statuses, time.monotonic()
+            self.statuses = statuses
+            self.last_progress = time.monotonic()
 
     def dead_ranks(self) -> list[int]:
         """Ranks whose process has gone. None goes of its own accord."""
         return [rank for rank, status in enumerate(self.statuses) if status and not is_alive(status["pid"])]
 
     def stack(self, rank: int) -> str:
-        """What a rank wrote when it crashed or was asked."""
+        """The stack that a rank wrote when it crashed, or when SIGUSR1 asked for it."""
         path = self.folder.rank_file(rank, "stack")
         return path.read_text(errors="replace").partition("\nExtension modules")[0] if path.exists() else ""
 
@@ -144,23 +151,27 @@ def failure(attempt: Attempt) -> dict[str, Any] | None:
     with suppress(subprocess.TimeoutExpired):
         attempt.launcher.wait(10)
     attempt.listen(0)
-    codes = attempt.exit_codes or ({0: attempt.launcher.returncode} if len(attempt.ranks) == 1 else {})
+    codes = attempt.exit_codes
+    if not codes and len(attempt.ranks) == 1:  # A single rank runs in the launcher's own process
+        codes = {0: attempt.launcher.returncode}
     if not codes:
         log = (attempt.folder.logs / "launcher.log").read_text(errors="replace")[-2000:]
         return diagnose(attempt.evidence(exit_code=attempt.launcher.returncode, stack=log))
-    rank = next((rank for rank in dead if rank in codes), [*dead, *codes][0])
+    suspects = [rank for rank in dead if rank in codes] + dead + list(codes)  # The best evidence comes first
+    rank = suspects[0]
     return diagnose(attempt.evidence(rank, exit_code=codes.get(rank), stack=attempt.stack(rank)))
 
 
 def hang(attempt: Attempt) -> dict[str, Any] | None:
-    """The verdict on a hang, if no rank has beaten for too long."""
-    phases, patience = {status.get("phase", "start") for status in attempt.statuses}, attempt.launch_spec.hang_seconds
+    """The verdict on a hang, if no rank has sent a heartbeat for too long."""
+    phases = {status.get("phase", "start") for status in attempt.statuses}
+    patience = attempt.launch_spec.hang_seconds
     if phases & {"start", "open", "load"}:
-        patience = max(patience, 120)  # Imports do not beat
+        patience = max(patience, 120)  # There is no heartbeat during imports
     elif "connect" in phases:
         patience = min(patience, 120)
     if any(status.get("compiling") for status in attempt.statuses):
-        patience = max(patience, 600)  # Nor does the compiler
+        patience = max(patience, 600)  # There is none while the compiler works, either
     if time.monotonic() - attempt.last_progress < patience:
         return None
     send_signal(attempt.pids, signal.SIGUSR1)
@@ -172,27 +183,28 @@ def news_of_others(attempt: Attempt, link: Link) -> dict[str, Any] | None:
     """Exchange news with the other nodes, and return the outcome if one of them has ended the run."""
     link.token = attempt.token
     link.send(progress=attempt.statuses != attempt.reported)
-    attempt.reported, messages = attempt.statuses, link.receive()
+    attempt.reported = attempt.statuses
+    messages = link.receive()
     if any(message.get("progress") for message in messages):
         attempt.last_progress = time.monotonic()
     return next(filter(None, map(outcome_elsewhere, messages)), None)
 
 
 def _outcome_of(diagnosis: dict[str, Any], attempt: Attempt, link: Link) -> dict[str, Any]:
-    is_echo = (
-        link.lines and diagnosis["cause"] == "error" and re.search("(?i)connection|nccl|gloo", diagnosis["message"])
-    )
-    for _ in range(100 if is_echo else 0):
-        if outcome := news_of_others(attempt, link):
-            return outcome
-        time.sleep(0.2)
+    has_network_error = diagnosis["cause"] == "error" and re.search("(?i)connection|nccl|gloo", diagnosis["message"])
+    if link.lines and has_network_error:
+        for _ in range(100):  # Wait 20 seconds for another node to say what happened
+            if outcome := news_of_others(attempt, link):
+                return outcome
+            time.sleep(0.2)
     return {"state": "refused" if diagnosis["cause"] == "refused" else "failed", "diagnosis": diagnosis}
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #5f2f587e
 def take_sample(attempt: Attempt, meter: Meter) -> dict[str, Any]:
     """A line for `memory.jsonl`."""
     held = meter.held(list({os.getpid(), attempt.launcher.pid, *attempt.pids}))
-    total, budget = sum(held.values()), attempt.launch_spec.host_gib
+    total = sum(held.values())
+    budget = attempt.launch_spec.host_gib
     limit = host_limit(total)
     if budget and budget * GIB - total < limit.free:
         limit = Limit(int(budget * GIB) - total, "--host_gib")
@@ -211,59 +223,86 @@ def take_sample(attempt: Attempt, meter: Meter) -> dict[str, Any]:
 
 def memory_alarm(sample: dict[str, Any]) -> str | None:
     """`stop` near the limit, and `kill` at it."""
-    free, margin = sample["limit"] - sample["host"], min(GIB, 0.04 * sample["limit"])
-    return "kill" if free < margin / 4 else "stop" if free < margin else None
+    free = sample["limit"] - sample["host"]
+    margin = min(GIB, 0.04 * sample["limit"])
+    if free < margin / 4:
+        return "kill"
+    return "stop" if free < margin else None
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #88cfaff9
+def _is_calm(attempt: Attempt) -> bool:
+    """Whether the run is taking steps far from the limit, with no stop pending, so that memory needs fewer looks."""
+    sample = attempt.sample
+    return bool(sample.get("step")) and sample["host"] < 0.5 * sample["limit"] and not attempt.folder.stop_reason()
+
+
+def _must_end_now(attempt: Attempt) -> bool:
+    """Whether a stop has been requested that need not, or must not, wait for a checkpoint."""
+    reason = attempt.folder.stop_reason()
+    has_work = any(status.get("phase") in ("train", "evaluate", "save", "end") for status in attempt.statuses)
+    return reason == "now" or bool(reason and not has_work)
+
+
+def _stopped(attempt: Attempt, low_memory: dict[str, Any] | None) -> dict[str, Any]:
+    if low_memory:
+        return {"state": "failed", "diagnosis": low_memory}
+    return {"state": "stopped", "cut_short": not attempt.results}
+
+
+def _note_peak(peaks: dict[str, float], name: str, n_bytes: float) -> None:
+    peaks[name] = max(peaks[name], round(n_bytes / GIB, 3))
+
+# %% ../../nbs/supervision/06_supervisor.ipynb #a15b2cd5
 def watch(attempt: Attempt, link: Link, peaks: dict[str, float]) -> dict[str, Any]:
     """Follow an attempt to its end, and return the fields that this leaves in `run.json`."""
-    folder, meter, started, next_line = attempt.folder, Meter(), time.monotonic(), 0.0
-    low_memory = None
+    meter = Meter()
+    started = time.monotonic()
+    next_record = 0.0
+    low_memory = None  # The diagnosis, once we have asked for a stop for that reason
     for tick in count():
         attempt.listen(0.25)
-        device_peak = max(status.get("gpu_peak", 0) for status in attempt.statuses)
-        peaks["device_gib"] = max(peaks["device_gib"], round(device_peak / GIB, 3))
+        is_whole_second = tick % 4 == 0
+        _note_peak(peaks, "device_gib", max(status.get("gpu_peak", 0) for status in attempt.statuses))
         if len(attempt.results) == len(attempt.ranks):
-            stopped = attempt.results[0] == "stopped"
-            break
+            if attempt.results[0] == "stopped":
+                break
+            return {"state": "finished", "result": attempt.results[0]}
         if diagnosis := failure(attempt) or hang(attempt):
             return _outcome_of(diagnosis, attempt, link)
-        if tick % 4 == 0 and (outcome := news_of_others(attempt, link)):
-            return outcome
-        # Far from the limit and in a steady phase, memory needs fewer looks
-        is_calm = attempt.sample.get("step") and attempt.sample["host"] < 0.5 * attempt.sample["limit"]
-        if tick % 4 and is_calm and not folder.stop_reason():
+        if is_whole_second:
+            outcome = news_of_others(attempt, link)
+            if outcome:
+                return outcome
+        elif _is_calm(attempt):
             continue
+
         sample = take_sample(attempt, meter)
         if attempt.dead_ranks():
             continue  # Keep the reading from before the death
-        peaks["host_gib"] = max(peaks["host_gib"], round(sample["host"] / GIB, 3))
-        if time.monotonic() >= next_line or sample["phase"] != attempt.sample.get("phase"):
-            append_record(folder.memory, sample)
-            next_line = time.monotonic() + min(10, 0.5 + (time.monotonic() - started) / 1000)
+        _note_peak(peaks, "host_gib", sample["host"])
+        if time.monotonic() >= next_record or sample["phase"] != attempt.sample.get("phase"):
+            append_record(attempt.folder.memory, sample)
+            # Records thin out as the run goes on, from two a second to one every ten seconds
+            next_record = time.monotonic() + min(10, 0.5 + (time.monotonic() - started) / 1000)
         attempt.sample = sample
-        attempt.kills.extend([oom_kills()] if tick % 4 == 0 else [])
-        if alarm := memory_alarm(sample):
-            low_memory = verdict(
-                attempt.evidence(), "host_memory", "was stopped as host RAM neared its limit", LESS_MEMORY
-            )
-            folder.request_stop("low memory")
-        has_work = any(status.get("phase") in ("train", "evaluate", "save", "end") for status in attempt.statuses)
-        if stopped := bool(alarm == "kill" or folder.stop_reason() == "now" or folder.stop_reason() and not has_work):
+        if is_whole_second:
+            attempt.kills.append(oom_kills())
+
+        alarm = memory_alarm(sample)
+        if alarm:
+            what = "was stopped as host RAM neared its limit"
+            low_memory = verdict(attempt.evidence(), "host_memory", what, LESS_MEMORY)
+            attempt.folder.request_stop("low memory")
+        if alarm == "kill" or _must_end_now(attempt):
             break
-    if stopped:
-        return (
-            {"state": "failed", "diagnosis": low_memory}
-            if low_memory
-            else {"state": "stopped", "cut_short": not attempt.results}
-        )
-    return {"state": "finished", "result": attempt.results[0]}
+    return _stopped(attempt, low_memory)
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #a334cf1f
 def _try(folder: RunFolder, task: int, launch_spec: LaunchSpec, peaks: dict[str, float]) -> dict[str, Any]:
     with ExitStack() as stack:
         try:
-            (folder.logs / "reserve").write_bytes(bytes(2**20))  # Room for the verdict, should the disk fill
+            # This file is deleted at the end, so that the verdict can be written even if the disk has filled
+            (folder.logs / "reserve").write_bytes(bytes(2**20))
             meeting = listen(launch_spec, launch_spec.port) if launch_spec.node == 0 else socket.socket()
             link = Link(launch_spec)
             attempt = Attempt(folder, task, stack.enter_context(meeting).fileno(), launch_spec)
@@ -272,7 +311,7 @@ def _try(folder: RunFolder, task: int, launch_spec: LaunchSpec, peaks: dict[str,
         stack.callback(attempt.end)
         try:
             outcome = watch(attempt, link, peaks)
-            news_of_others(attempt, link)  # A node that has only just called must hear the outcome too
+            news_of_others(attempt, link)  # This takes in any node that has only just connected, so that it is told too
             link.send(**outcome)
         except Exception as error:
             outcome = {"state": "failed", "diagnosis": diagnose(attempt.evidence(error=error_report(error)))}
@@ -286,8 +325,9 @@ def supervise(folder: RunFolder, launch_spec: LaunchSpec, tasks: list[int]) -> N
     for task in tasks:
         if outcome:
             folder.notify("The GPU ran out of memory. Trying once more, with the leanest settings.")
-            if lean := (record := folder.read()).get("retry_settings"):
-                folder.update(plan=record["plan"] | {"settings": lean})
+            record = folder.read()
+            if leaner := record.get("retry_settings"):
+                folder.update(plan=record["plan"] | {"settings": leaner})
         outcome = _try(folder, task, launch_spec, peaks)
         if outcome.get("diagnosis", {}).get("cause") != "cuda_memory":
             break
@@ -297,7 +337,7 @@ def supervise(folder: RunFolder, launch_spec: LaunchSpec, tasks: list[int]) -> N
     folder.update(**outcome, measured=peaks, retried=task != tasks[0])
     if folder.metrics.exists():
         save_picture(folder)
-    put_back(folder, outcome)  # Only a run that took no step still has one to put back
+    put_back(folder, outcome)  # If this run replaced another and took no step, the other is restored
 
 
 def main() -> None:
@@ -316,8 +356,8 @@ def start_supervisor(
 ) -> None:
     """Start `tasks[0]` in the background. Later tasks are leaner ways to do the same."""
     folder.logs.mkdir(exist_ok=True)
-    secrets = folder.logs.glob("task[0-9].pickle")  # A killed run of an earlier release left its task here
-    for stale in (folder.notices, *secrets, *folder.logs.glob("rank[0-9]*.status")):
+    old_tasks = folder.logs.glob("task[0-9].pickle")  # An earlier release's killed run left these, with any secrets
+    for stale in (folder.notices, *old_tasks, *folder.logs.glob("rank[0-9]*.status")):
         stale.unlink(missing_ok=True)
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in tasks]
