@@ -18,7 +18,7 @@ from fsdpqlora.config.settings import Settings
 from fsdpqlora.data.batching import collate
 from fsdpqlora.model.adapters import fresh_values
 from fsdpqlora.parallel.assembly import assemble
-from fsdpqlora.testing import SimulatedLink, tiny_recipe, use_scratch_home
+from fsdpqlora.testing import SimulatedLink, tiny_spec, use_scratch_home
 from fsdpqlora.training.loss import summed_loss
 from fsdpqlora.weights.store import Store
 
@@ -35,7 +35,7 @@ def main(recomputed):
     store, link, within = Store(deep_store("135m", BLOCKS, 512)), SimulatedLink(), True
     with patch("fsdpqlora.parallel.policy.link_to", return_value=link):
         resident, streamed = (
-            assemble(store, tiny_recipe(store.path), fresh_values(0), Settings(recomputed_blocks=recomputed, **source))
+            assemble(store, tiny_spec(store.path), fresh_values(0), Settings(recomputed_blocks=recomputed, **source))
             for source in ({}, {"weight_source": "streamed", "offloaded_blocks": BLOCKS})
         )
     for _ in range(2):

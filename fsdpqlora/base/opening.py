@@ -86,7 +86,7 @@ class Base:
         """Where the model's store is or will be."""
         return store_path(self.checkpoint, self.spec.format)
 
-    def with_pictures(self) -> "Base":
+    def with_images(self) -> "Base":
         """The same model with its vision tower loaded."""
         if loads_tower(self.original.config, self.spec):
             return self

@@ -79,7 +79,7 @@ class Client:
         self.check(prompts)
         tuned = self.tuned
         if any(prompt.images for prompt in prompts):
-            tuned = replace(tuned, base=tuned.base.with_pictures())
+            tuned = replace(tuned, base=tuned.base.with_images())
         least = min(self.batch_size or 1, len(prompts))
         tokens = max(len(prompt.ids) for prompt in prompts) + self.sampling.max_new_tokens
         server = server_for(tuned, self.config, self.batch_size or len(prompts), least, tokens)

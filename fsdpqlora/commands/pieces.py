@@ -145,7 +145,7 @@ def _require_room(model: LoadedModel, job: Job, tokens: int, fix: str) -> None:
 def _trainer(model: Any, job: Job, examples_at_once: int) -> Trainer:
     corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus]
     longest_sequence = max(int(corpus.longest_sides.max()) for corpus in corpora)
-    tokens = examples_at_once * max(int(corpus.room(job.base.size.packed).max()) for corpus in corpora)
+    tokens = examples_at_once * max(int(corpus.micro_batch_lengths(job.base.size.packed).max()) for corpus in corpora)
     planned_for = f"--context_length {longest_sequence} --batch_size {examples_at_once}"
     fix = f"Give `load_model` {planned_for}, so that it makes room for them."
     _decided_by_rank_0(lambda: _require_room(loaded(model), job, tokens, fix))

@@ -71,7 +71,7 @@ class Corpus:
         """The tokens in each example's longest sequence."""
         return self.lengths if self.cuts is None else np.maximum(self.cuts, self.lengths - self.cuts)
 
-    def room(self, packed: bool) -> np.ndarray:
+    def micro_batch_lengths(self, packed: bool) -> np.ndarray:
         """The tokens that each example takes in a micro-batch by itself."""
         return self.lengths if packed or self.cuts is None else 2 * self.longest_sides
 

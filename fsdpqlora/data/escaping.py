@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from .layouts import Example
+from .layouts import ParsedRow
 from .templates import ChatTemplate
 from .turns import IMAGE, Message
 
@@ -59,7 +59,7 @@ def _marked_turn(turn: Message, chat: ChatTemplate) -> Message:
     return _marked(turn, _token_pattern(chat, is_reply))
 
 
-def escaped(example: Example, chat: ChatTemplate) -> Example:
+def escaped(example: ParsedRow, chat: ChatTemplate) -> ParsedRow:
     """A conversation, with the tokens that are typed in it marked."""
     messages = [_marked_turn(turn, chat) for turn in example.messages]
     return replace(example, messages=messages, tools=_marked(example.tools, _token_pattern(chat, False)))

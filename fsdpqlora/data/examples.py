@@ -21,7 +21,7 @@ from .corpus import SPLIT
 from .escaping import encode, escaped, unescaped
 from .formatted import as_formatted, formatted_system
 from .images import Vision, image_root
-from .layouts import Example
+from .layouts import ParsedRow
 from .masks import ChatFormat, Masked, Rendering, Row, is_clean_seam, is_reply, tokenize
 from .preferences import fitted_pair, wanted_kind
 from .processors import expanded
@@ -30,7 +30,7 @@ from .sources import Sourced, read_examples
 from ..errors import Refused
 
 # %% ../../nbs/data/14_examples.ipynb #6a0ddfe3
-def _system_prompt(example: Example, chat: ChatFormat) -> str | None:
+def _system_prompt(example: ParsedRow, chat: ChatFormat) -> str | None:
     first = example.messages[0]
     if first["role"] == "system":
         return unescaped(first["content"])
@@ -129,7 +129,7 @@ def _every_token(examples: list[Masked]) -> list[Masked]:
 _FORMATTED = "note: the prompt is formatted already, and is used as it is"
 
 
-def _rendered(example: Example, chat: ChatFormat, config: Config) -> Rendering:
+def _rendered(example: ParsedRow, chat: ChatFormat, config: Config) -> Rendering:
     formatted = as_formatted(example, chat)
     if formatted:
         if config.system_prompt:
@@ -284,7 +284,7 @@ def _tokenized(
                 yield Placed(piece, item.place, item.number, images, item.example.columns)
 
 # %% ../../nbs/data/14_examples.ipynb #06698728
-def _side(item: Sourced, example: Example, chat: ChatFormat, config: Config, tally: Tally) -> Masked | None:
+def _side(item: Sourced, example: ParsedRow, chat: ChatFormat, config: Config, tally: Tally) -> Masked | None:
     """One side of a pair, masked; None if it has nothing to learn."""
     if example.messages:
         examples, notes = _conversation(replace(item, example=example), chat, config, tally)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..config import Config
-from .layouts import Example
+from .layouts import ParsedRow
 from .repairs import split_thought
 from .sources import is_dummy, read_examples
 from .templates import ChatTemplate, Renderer
@@ -82,7 +82,7 @@ def _thinking_switch(chat: ChatTemplate) -> str | None:
     return None
 
 # %% ../../nbs/data/24_fitting.ipynb #024c7c58
-def _needs(example: Example, switch: str | None) -> Iterator[str]:
+def _needs(example: ParsedRow, switch: str | None) -> Iterator[str]:
     """What an example needs of a template: a tool `list`, tool `calls`, or `thinking`."""
     if example.tools:
         yield "list"

@@ -9,7 +9,7 @@ __all__ = ['as_formatted', 'formatted_system']
 import re
 
 from .escaping import without_stops
-from .layouts import Example
+from .layouts import ParsedRow
 from .templates import ChatTemplate
 from ..errors import Refused
 
@@ -40,7 +40,7 @@ def _reply_start(prompt: str, reply: str, chat: ChatTemplate) -> int | None:
     return match.end()
 
 
-def as_formatted(example: Example, chat: ChatTemplate) -> tuple[str, str] | None:
+def as_formatted(example: ParsedRow, chat: ChatTemplate) -> tuple[str, str] | None:
     """The prompt, and the reply without its stop, of a row that is in the template's format."""
     if not example.has_bare_prompt or example.images or len(example.messages) != 2:
         return None

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TURNS', 'RESPONSES', 'PROMPTS', 'CHOSEN', 'REJECTED', 'NO_COLUMN', 'known_columns', 'find_layout', 'class_columns',
-           'Example', 'holds_turns', 'unpacked_turns', 'row_cells', 'to_example']
+           'ParsedRow', 'holds_turns', 'unpacked_turns', 'row_cells', 'parse_row']
 
 # %% ../../nbs/data/02_layouts.ipynb #e06dadef
 import re
@@ -171,7 +171,7 @@ def _check_is_example(cells: dict[str, Any]) -> None:
 
 # %% ../../nbs/data/02_layouts.ipynb #51f73350
 @dataclass
-class Example:
+class ParsedRow:
     """A conversation, a plain text, or tokens."""
 
     messages: list[Message]
@@ -180,13 +180,13 @@ class Example:
     images: list = field(default_factory=list)  # One for each <image>
     options: dict[str, Any] = field(default_factory=dict)  # For the chat template
     tokens: tuple[list[int], list[bool]] | None = None  # Ids, and whether each is trained
-    rejected: "Example | None" = None  # The rejected side, if this is the chosen side of a pair
+    rejected: "ParsedRow | None" = None  # The rejected side, if this is the chosen side of a pair
     columns: dict[str, Any] = field(default_factory=dict)  # The row's other cells, for a loss that reads them
     # Whether the prompt was a text in a column, and not a list of turns
     has_bare_prompt: bool = field(default=False, compare=False)
 
 # %% ../../nbs/data/02_layouts.ipynb #8f397530
-def _from_tokens(parts: dict[str, Any]) -> Example:
+def _from_tokens(parts: dict[str, Any]) -> ParsedRow:
     lists = {name: decoded(value, name) for name, value in parts.items() if value is not None}
     ids = lists.get("input_ids", [])
     for name, values in lists.items():
@@ -202,7 +202,7 @@ def _from_tokens(parts: dict[str, Any]) -> Example:
     if "labels" in lists and any(labels[index] not in (-100, ids[index]) for index in kept):
         raise Refused("its labels are not its input_ids. Give each token its own id or -100, and do not shift them.")
     trained = [labels[index] != -100 and bool(mask[index]) for index in kept]
-    return Example([], tokens=([ids[index] for index in kept], trained))
+    return ParsedRow([], tokens=([ids[index] for index in kept], trained))
 
 # %% ../../nbs/data/02_layouts.ipynb #00e99787
 def holds_turns(value: Any) -> bool:
@@ -360,13 +360,13 @@ def _is_integer(value: Any, schema: Any) -> bool:
     return is_declared and isinstance(value, float) and value.is_integer()
 
 # %% ../../nbs/data/02_layouts.ipynb #9b18402a
-def _conversation(parts: dict[str, Any], template: str | None, read: TurnReader) -> Example:
+def _conversation(parts: dict[str, Any], template: str | None, read: TurnReader) -> ParsedRow:
     try:
         if "turns" in parts:
             messages = [message for turn in decoded(parts["turns"], "the conversation") for message in read(turn)]
         else:
             messages = _from_columns(parts, template, read)
-        example = Example(_with_system(messages, parts.get("system"), read), tools=_tools(parts.get("tools")))
+        example = ParsedRow(_with_system(messages, parts.get("system"), read), tools=_tools(parts.get("tools")))
         example.has_bare_prompt = isinstance(unpacked_turns(parts.get("prompt")), str)
         if example.tools:
             _restore_arguments(example.messages, example.tools)
@@ -378,13 +378,13 @@ def _conversation(parts: dict[str, Any], template: str | None, read: TurnReader)
     return example
 
 
-def _from_text(text: str) -> Example:
+def _from_text(text: str) -> ParsedRow:
     """Plain text, unless it is a conversation in Guanaco's layout."""
     if not text.lstrip().startswith("### Human:"):
-        return Example([], text)
+        return ParsedRow([], text)
     pieces = re.split(r"### (Human|Assistant):", text)[1:]
     turns = zip(pieces[::2], pieces[1::2], strict=True)
-    return Example([{"role": ROLES[role.lower()], "content": content.strip()} for role, content in turns])
+    return ParsedRow([{"role": ROLES[role.lower()], "content": content.strip()} for role, content in turns])
 
 # %% ../../nbs/data/02_layouts.ipynb #09534130
 def _mark_images(messages: list[Message], count: int) -> None:
@@ -435,12 +435,12 @@ def _unpadded(cell: Any) -> Any:
     return without_nulls(cell)
 
 # %% ../../nbs/data/02_layouts.ipynb #0e8e5db3
-def to_example(
+def parse_row(
     row: Any,
     config: Config,
     sees_images: bool = False,
     from_arrow: bool = False,  # The row is from Parquet, a Dataset or a DataFrame
-) -> tuple[Example, list[str]]:
+) -> tuple[ParsedRow, list[str]]:
     """What a row teaches, and its columns that play no part in that."""
     cells = row_cells(row, from_arrow)
     read = TurnReader(_listed_images(cells) if sees_images else None)

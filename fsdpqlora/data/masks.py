@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .escaping import Span, Tokens, encode, encode_within, spelt_out, unescaped, without_stops
-from .layouts import Example
+from .layouts import ParsedRow
 from .repairs import SPOILING, candidates, in_call_order, lost_pieces, shows, split_thought, with_ids
 from .templates import ChatTemplate
 from .tokenizer import chat_options
@@ -127,7 +127,7 @@ def exchange(chat: ChatTemplate, history: list[Message], turn: Message, tools: l
     return Exchange(prompt, reply.replace(_MENTION, "</think>"), whole.replace(_MENTION, "</think>"))
 
 # %% ../../nbs/data/08_masks.ipynb #2041b6bb
-def _by_shortcut(chat: ChatTemplate, example: Example, trained: list[int]) -> tuple[Exchange, list[Span]] | None:
+def _by_shortcut(chat: ChatTemplate, example: ParsedRow, trained: list[int]) -> tuple[Exchange, list[Span]] | None:
     """The last exchange, and where each reply is in its text, if they can all share it."""
     messages = example.messages
     opening = messages[: trained[0]]
@@ -206,7 +206,7 @@ def _check(chat: ChatTemplate, rendering: Rendering, turns: list[Message], promp
 
 # %% ../../nbs/data/08_masks.ipynb #4634910f
 def _exchanges(
-    chat: ChatTemplate, example: Example, trained: list[int], longest: int, rendering: Rendering
+    chat: ChatTemplate, example: ParsedRow, trained: list[int], longest: int, rendering: Rendering
 ) -> Iterator[tuple[int, Exchange]]:
     """Each trained turn's exchange. Once prompts have more than `longest` characters, only the last is rendered."""
     is_too_long = False
@@ -224,7 +224,7 @@ def _exchanges(
         is_too_long = len(current.prompt) > longest
 
 # %% ../../nbs/data/08_masks.ipynb #b213cb89
-def _add_replies(chat: ChatTemplate, rendering: Rendering, example: Example, trained: list[int], longest: int) -> str:
+def _add_replies(chat: ChatTemplate, rendering: Rendering, example: ParsedRow, trained: list[int], longest: int) -> str:
     """Add the examples of the trained turns, and return the template's rendering as far as the last."""
     whole = ""
     first_unchecked = 0
@@ -245,7 +245,7 @@ def _add_replies(chat: ChatTemplate, rendering: Rendering, example: Example, tra
     return whole
 
 
-def _add_by_shortcut(chat: ChatTemplate, rendering: Rendering, example: Example, trained: list[int]) -> str:
+def _add_by_shortcut(chat: ChatTemplate, rendering: Rendering, example: ParsedRow, trained: list[int]) -> str:
     """As `_add_replies`, if the shortcut holds. If it does not, add nothing and return an empty text."""
     try:
         shortcut = _by_shortcut(chat, example, trained)
@@ -274,7 +274,7 @@ def is_reply(message: Message) -> bool:
     return message["role"] == "assistant" and bool(says)
 
 
-def _rendering(chat: ChatTemplate, example: Example, only_last: bool, longest: int) -> Rendering:
+def _rendering(chat: ChatTemplate, example: ParsedRow, only_last: bool, longest: int) -> Rendering:
     rendering = Rendering()
     messages = example.messages
     trained = [index for index, turn in enumerate(messages) if is_reply(turn) and turn.get("train", True)]
@@ -306,7 +306,7 @@ Result = TypeVar("Result")
 
 
 def _repaired(
-    example: Example, attempt: Callable[[Example], tuple[Result, set[str]]]
+    example: ParsedRow, attempt: Callable[[ParsedRow], tuple[Result, set[str]]]
 ) -> tuple[Result, tuple[str, ...]]:
     """The best result of `attempt`, and the repairs that it took. `attempt` returns a result and what that lost."""
     results = []
@@ -334,7 +334,7 @@ class ChatFormat(ChatTemplate):
         super().__init__(*arguments, **keywords)
         self._with_options = lru_cache(64)(lambda text: ChatFormat(self.tokenizer, self.day, json.loads(text)))
 
-    def _prepared(self, example: Example) -> tuple["ChatFormat", Example]:
+    def _prepared(self, example: ParsedRow) -> tuple["ChatFormat", ParsedRow]:
         """The format with the example's own options, and the example with what that format always needs."""
         chat = self._with_options(json.dumps(example.options, default=str)) if example.options else self
         system = chat_options(self.tokenizer).get("system_prompt")
@@ -347,11 +347,11 @@ class ChatFormat(ChatTemplate):
             example = with_ids(example)
         return chat, example
 
-    def rendering(self, example: Example, only_last: bool = False, longest: int = 2**62) -> Rendering:
+    def rendering(self, example: ParsedRow, only_last: bool = False, longest: int = 2**62) -> Rendering:
         """A conversation's examples. Prompts of more than `longest` characters are known not to fit the context."""
         chat, example = self._prepared(example)
 
-        def attempt(candidate: Example) -> tuple[Rendering, set[str]]:
+        def attempt(candidate: ParsedRow) -> tuple[Rendering, set[str]]:
             rendering = _rendering(chat, candidate, only_last, longest)
             return rendering, rendering.lost
 
@@ -372,15 +372,15 @@ class ChatFormat(ChatTemplate):
 
     def prompt_text(self, messages: list[Message], tools: list | None = None, options: dict | None = None) -> str:
         """The text of the prompt that the model is given to answer."""
-        chat, example = self._prepared(Example(messages, tools=tools, options=options or {}))
+        chat, example = self._prepared(ParsedRow(messages, tools=tools, options=options or {}))
 
-        def attempt(candidate: Example) -> tuple[str, set[str]]:
+        def attempt(candidate: ParsedRow) -> tuple[str, set[str]]:
             text = chat.render(candidate.messages, candidate.tools, add_generation_prompt=True)
             return text, {kind for turn in candidate.messages for kind in lost_pieces(turn, text)}
 
         return _repaired(example, attempt)[0]
 
-    def replies(self, example: Example) -> tuple[str, list[Span]]:
+    def replies(self, example: ParsedRow) -> tuple[str, list[Span]]:
         """The text and the trained spans of a conversation's last example."""
         examples = self.rendering(example).examples
         if not examples:

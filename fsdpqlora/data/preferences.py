@@ -22,11 +22,11 @@ from fsdpqlora.data.layouts import (
     REJECTED,
     RESPONSES,
     TURNS,
-    Example,
+    ParsedRow,
     holds_turns,
     known_columns,
+    parse_row,
     row_cells,
-    to_example,
     unpacked_turns,
 )
 from .masks import Row
@@ -101,7 +101,7 @@ def _side_as_row(side: Any, others: dict[str, Any], config: Config) -> dict[str,
     return row | {"response" if has_prompt or turns else "text": side}
 
 # %% ../../nbs/data/13_preferences.ipynb #1f2cf32f
-def _without_echo(sides: list[Example]) -> list[Example]:
+def _without_echo(sides: list[ParsedRow]) -> list[ParsedRow]:
     """The sides without the prompt at the start of their replies, if both repeat it."""
     if len(sides[0].messages) < 2:
         return sides
@@ -122,13 +122,13 @@ def _without_echo(sides: list[Example]) -> list[Example]:
 _CONTEXT = {"train": False}
 
 
-def _as_context(example: Example, count: int) -> Example:
+def _as_context(example: ParsedRow, count: int) -> ParsedRow:
     """The example with its first `count` turns marked as not trained."""
     turns = [turn | _CONTEXT if number < count else turn for number, turn in enumerate(example.messages)]
     return replace(example, messages=turns)
 
 
-def _count_shared_turns(chosen: Example, rejected: Example) -> int:
+def _count_shared_turns(chosen: ParsedRow, rejected: ParsedRow) -> int:
     """How many turns the two sides begin with alike, trained or not. The last turn of each never counts."""
     count = 0
     for first, second in zip(chosen.messages[:-1], rejected.messages[:-1], strict=False):
@@ -138,12 +138,14 @@ def _count_shared_turns(chosen: Example, rejected: Example) -> int:
     return count
 
 
-def _ends_with_reply(example: Example) -> bool:
+def _ends_with_reply(example: ParsedRow) -> bool:
     return bool(example.messages) and example.messages[-1]["role"] == "assistant"
 
 # %% ../../nbs/data/13_preferences.ipynb #5968eb1e
-def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False) -> tuple[Example, list[str]]:
-    """As `to_example`. The example is the chosen side, and has the `rejected` one."""
+def to_pair(
+    row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False
+) -> tuple[ParsedRow, list[str]]:
+    """As `parse_row`. The example is the chosen side, and has the `rejected` one."""
     cells = row_cells(row, from_arrow)
     columns = _pair_columns(cells)
     if not columns:
@@ -155,10 +157,10 @@ def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: boo
     usable = known_columns(config) - {*RESPONSES, "text"}
     kept = {name: value for name, value in others.items() if name in usable}
 
-    chosen, unused = to_example(_side_as_row(cells[chosen_column], kept, config), config)
+    chosen, unused = parse_row(_side_as_row(cells[chosen_column], kept, config), config)
     if chosen_column in TURNS:  # The rejected reply stands in for the conversation's last turn
         kept[chosen_column] = decoded(cells[chosen_column], "the conversation")[:-1]
-    rejected, _ = to_example(_side_as_row(cells[rejected_column], kept, config), config)
+    rejected, _ = parse_row(_side_as_row(cells[rejected_column], kept, config), config)
     chosen, rejected = _without_echo([chosen, rejected])
 
     n_shared = _count_shared_turns(chosen, rejected)
@@ -172,8 +174,8 @@ def to_pair(row: Any, config: Config, sees_images: bool = False, from_arrow: boo
 # %% ../../nbs/data/13_preferences.ipynb #26a5c4c8
 def to_labelled(
     row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False
-) -> tuple[Example, list[str]]:
-    """As `to_example`, with the verdict in the example's `columns` as `label`."""
+) -> tuple[ParsedRow, list[str]]:
+    """As `parse_row`, with the verdict in the example's `columns` as `label`."""
     cells = row_cells(row, from_arrow)
     if row_kind(cells, config) == "pairs":
         pair, unused = to_pair(cells, config)
@@ -183,7 +185,7 @@ def to_labelled(
     verdict = verdict_of(cells.pop(label)) if label else None
     if verdict is None:
         raise Refused("KTO needs a column label that is true or false, and this row has none. Repair or remove it.")
-    example, unused = to_example(cells, config)
+    example, unused = parse_row(cells, config)
     if not example.messages or cells.get("image") or cells.get("images"):
         raise Refused("KTO needs a prompt and a reply, with no picture. Name them with --prompt_column.")
     example = _as_context(example, len(example.messages) - 1)
@@ -204,14 +206,14 @@ def wanted_kind(config: Config) -> str:
 
 def read_row(
     row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False
-) -> tuple[Example, list[str]]:
+) -> tuple[ParsedRow, list[str]]:
     """A row's example, and its columns that play no part."""
-    read = {"pairs": to_pair, "labels": to_labelled, "plain": to_example}[wanted_kind(config)]
+    read = {"pairs": to_pair, "labels": to_labelled, "plain": parse_row}[wanted_kind(config)]
     if "row" not in asks_of(config.loss):
         return read(row, config, sees_images, from_arrow)
     cells = row_cells(row, from_arrow)
     to_read = cells
-    if read is to_example:  # The reader would take a label for KTO data, but here it is for the loss to use
+    if read is parse_row:  # The reader would take a label for KTO data, but here it is for the loss to use
         to_read = {name: value for name, value in cells.items() if name not in LABELS}
     example, unused = read(to_read, config, sees_images, from_arrow)
     known = {*known_columns(config), "image", "images"}

@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import combinations, groupby
 from typing import Any
 
-from .layouts import Example
+from .layouts import ParsedRow
 from .turns import Message
 
 # %% ../../nbs/data/07_repairs.ipynb #dc7acc7d
@@ -80,7 +80,7 @@ def lost_pieces(message: Message, text: str) -> set[str]:
     return {kind for kind, piece in pieces if not shows(text, piece)}
 
 # %% ../../nbs/data/07_repairs.ipynb #af048d5d
-def _fold_systems(example: Example, keep_first: bool = False) -> Example:
+def _fold_systems(example: ParsedRow, keep_first: bool = False) -> ParsedRow:
     """The example with its system turns made user turns, and with neighbouring user turns joined."""
     messages: list[Message] = []
     for turn in example.messages:
@@ -94,7 +94,7 @@ def _fold_systems(example: Example, keep_first: bool = False) -> Example:
     return replace(example, messages=messages)
 
 # %% ../../nbs/data/07_repairs.ipynb #0cad397a
-def with_ids(example: Example, renew: bool = False) -> Example:
+def with_ids(example: ParsedRow, renew: bool = False) -> ParsedRow:
     """The example with an id on every call and result. With `renew`, the ids that it had are replaced."""
     messages = []
     count = 0
@@ -118,7 +118,7 @@ def with_ids(example: Example, renew: bool = False) -> Example:
     return replace(example, messages=messages)
 
 # %% ../../nbs/data/07_repairs.ipynb #979af9a8
-def in_call_order(example: Example) -> Example:
+def in_call_order(example: ParsedRow) -> ParsedRow:
     """The example with each run of results in the order of its calls."""
     messages: list[Message] = []
     for is_result, run in groupby(example.messages, lambda turn: turn["role"] == "tool"):
@@ -131,7 +131,7 @@ def in_call_order(example: Example) -> Example:
     return replace(example, messages=messages)
 
 # %% ../../nbs/data/07_repairs.ipynb #73a95182
-def _text_into_reasoning(example: Example) -> Example:
+def _text_into_reasoning(example: ParsedRow) -> ParsedRow:
     def moved(turn: Message) -> Message:
         if not (turn.get("tool_calls") and turn.get("reasoning_content") and turn["content"]):
             return turn
@@ -140,12 +140,12 @@ def _text_into_reasoning(example: Example) -> Example:
     return replace(example, messages=list(map(moved, example.messages)))
 
 
-def _wrap_tools(example: Example) -> Example:
+def _wrap_tools(example: ParsedRow) -> ParsedRow:
     wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in example.tools or []]
     return replace(example, tools=wrapped or None)
 
 # %% ../../nbs/data/07_repairs.ipynb #8d3aa77e
-_REPAIRS: dict[str, Callable[[Example], Example]] = {
+_REPAIRS: dict[str, Callable[[ParsedRow], ParsedRow]] = {
     "tool calls were given ids": with_ids,
     "tool calls were given new ids": lambda example: with_ids(example, renew=True),
     "tools were wrapped as functions": _wrap_tools,
@@ -155,7 +155,7 @@ _REPAIRS: dict[str, Callable[[Example], Example]] = {
 }
 
 
-def candidates(example: Example) -> Iterator[tuple[Example, tuple[str, ...]]]:
+def candidates(example: ParsedRow) -> Iterator[tuple[ParsedRow, tuple[str, ...]]]:
     """The example as it is, and then with more and more repairs. Each comes with the names of its repairs."""
     yield example, ()
     useful = [name for name, repair in _REPAIRS.items() if repair(example) != example]

@@ -27,11 +27,11 @@ from ..config.values import parse_value
 from .files import BINARY, ROW_LIMIT, SUFFIXES, Prose, file_rows, suffix_of, too_deep, too_long
 from .folders import local_files
 from .images import image_path, image_root
-from .layouts import Example, class_columns, known_columns, row_cells
+from .layouts import ParsedRow, class_columns, known_columns, row_cells
 from .logs import LOG_COLUMNS, with_logs_joined
 from .preferences import read_row, row_kind
 from ..errors import Refused, path_hint, user_path
-from ..weights.hub import HubBusy, patiently
+from ..weights.hub import HubBusy, with_retries
 
 # %% ../../nbs/data/04_sources.ipynb #6f41241d
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _hub_rows(name: str, config: Config) -> Iterator[dict]:
     datasets.disable_progress_bars()
     try:
         load = partial(datasets.load_dataset, named.hub_name, config.dataset_subset, split=split, streaming=streaming)
-        rows = patiently(load)
+        rows = with_retries(load)
         if named.shuffled:
             rows = rows.shuffle(seed=config.seed)
         yield from islice(islice(rows, named.held_out, None), samples)
@@ -140,7 +140,7 @@ def _raw_rows(source: Any, config: Config) -> Iterator[tuple[str, int, Any]]:
 class Sourced:
     """An example and where it came from."""
 
-    example: Example
+    example: ParsedRow
     place: str  # Such as "train.csv, line"
     number: int
     unused: list[str]  # Columns that play no part
@@ -247,8 +247,8 @@ def with_absolute_paths(source: Any) -> Any:
 def first_row(config: Config) -> Sourced | None:
     """The data's first row. Its example has only `columns`, which are all of its cells."""
 
-    def only_cells(row: Any, *unused: Any) -> tuple[Example, list[str]]:
-        return Example([], columns=row_cells(row, False)), []
+    def only_cells(row: Any, *unused: Any) -> tuple[ParsedRow, list[str]]:
+        return ParsedRow([], columns=row_cells(row, False)), []
 
     if is_dummy(config.dataset):
         return None

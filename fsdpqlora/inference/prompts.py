@@ -18,7 +18,7 @@ from ..config import Config
 from ..data.escaping import encode, escaped
 from ..data.formatted import as_formatted
 from ..data.images import Vision, image_path, image_root
-from ..data.layouts import Example, to_example
+from ..data.layouts import ParsedRow, parse_row
 from ..data.masks import ChatFormat, Masked, is_reply
 from ..data.preferences import row_kind, to_labelled, to_pair
 from ..data.processors import expanded
@@ -29,7 +29,7 @@ from .answers import framing_ids, reply_text
 from .engine import Prompt
 
 # %% ../../nbs/inference/03_prompts.ipynb #47d77dfa
-def conversation_prompt(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
+def conversation_prompt(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
     """The prompt that asks for the next reply. The images' paths start at `root`."""
     example = escaped(example, chat)
     if not (vision and example.images):
@@ -60,7 +60,7 @@ def typed_prompt(
     if continues_text and isinstance(prompt, str) and image is None and not tools:
         return Prompt(chat.tokenizer(prompt).input_ids)
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    example = to_example({"messages": turns, "image": image, "tools": tools}, Config("any"), bool(vision))[0]
+    example = parse_row({"messages": turns, "image": image, "tools": tools}, Config("any"), bool(vision))[0]
     return conversation_prompt(example, chat, vision, Path.cwd())
 
 # %% ../../nbs/inference/03_prompts.ipynb #4a6aebfe
@@ -78,7 +78,7 @@ def check_positions(prompts: list[Prompt], new_tokens: int, base: Base, tuned_on
         raise Refused(f"This model was made for {limit} positions, and a prompt has {longest} tokens. Shorten it.")
 
 # %% ../../nbs/inference/03_prompts.ipynb #7237bdd9
-def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[Example, list[str]]:
+def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[ParsedRow, list[str]]:
     kind = row_kind(row, config)
     if kind != "plain":
         read = to_pair if kind == "pairs" else to_labelled
@@ -87,18 +87,18 @@ def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[Exampl
             example = replace(example, messages=example.messages[:-1])
         return example, unused
     try:
-        return to_example(row, config, *rest)
+        return parse_row(row, config, *rest)
     except Refused as refusal:
         column = config.response_column or "response"
         if not isinstance(row, dict) or column_key(column) in map(column_key, row):
             raise
         try:
-            return to_example(row | {column: ""}, config, *rest)
+            return parse_row(row | {column: ""}, config, *rest)
         except Refused:
             raise refusal from None
 
 # %% ../../nbs/inference/03_prompts.ipynb #212e785a
-def _held_back(example: Example, chat: ChatFormat) -> tuple[Example, str | None]:
+def _held_back(example: ParsedRow, chat: ChatFormat) -> tuple[ParsedRow, str | None]:
     """A conversation up to its last reply, and that reply."""
     *earlier, last = example.messages
     if last["role"] != "assistant":
@@ -132,7 +132,7 @@ class Question:
     row: Any  # As it was read
 
 
-def _asked(example: Example, chat: ChatFormat, vision: Vision | None, root: Path) -> tuple[Prompt, Any, str | None]:
+def _asked(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> tuple[Prompt, Any, str | None]:
     """An example's `prompt`, `shown` and `reference`, as `Question` has them."""
     if example.tokens:
         ids, reference = _held_back_tokens(*example.tokens, chat)
@@ -153,7 +153,7 @@ def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) ->
     """A question for each row of `config.dataset`."""
     last_row: Any = None  # `read_examples` yields only the example, so we note its row as that is read
 
-    def read(row: Any, *rest: Any) -> tuple[Example, list[str]]:
+    def read(row: Any, *rest: Any) -> tuple[ParsedRow, list[str]]:
         nonlocal last_row
         last_row = row
         return _with_or_without_reply(row, *rest)

@@ -23,7 +23,7 @@ from ..model.adapters import Values, file_name, fresh_values
 from ..model.families import find_blocks
 from ..model.vocabulary import Head
 from .blocks import follow_blocks, wrap_blocks
-from .collectives import GatherInPlace, ReduceInPlace
+from .collectives import AllGatherInPlace, ReduceScatterInPlace
 from .link import link_to
 from .streaming import WeightStream, is_packed_part, packed_parts
 from ..ranks import compute_dtype, heartbeat, rank_count
@@ -72,8 +72,8 @@ def _shard(module: nn.Module, names: set[str], mesh: DeviceMesh, reshard: bool, 
     ignored = {p for name, p in module.named_parameters() if name not in names and not p.requires_grad}
     fully_shard(module, mesh=mesh, reshard_after_forward=reshard, ignored_params=ignored, **policies)
     if mesh.device_type == "cpu" and names:  # gloo's own collectives would make extra copies
-        module.set_custom_all_gather(GatherInPlace())
-        module.set_custom_reduce_scatter(ReduceInPlace())
+        module.set_custom_all_gather(AllGatherInPlace())
+        module.set_custom_reduce_scatter(ReduceScatterInPlace())
 
 
 def _training_policies(dtype: torch.dtype, offload: bool) -> dict[str, Any]:

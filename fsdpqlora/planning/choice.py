@@ -112,14 +112,16 @@ def is_large_for_cpu(work: Workload, resources: Resources) -> bool:
 
 # %% ../../nbs/planning/07_choice.ipynb #0ff96707
 def _micro_batch_sizes(work: Workload, config: Config, source: str) -> list[int]:
-    largest = work.pass_tokens
+    largest = work.micro_batch_tokens
     if source == "streamed":  # The weights cross the bus for each micro-batch, so a step's micro-batches may be merged
         largest = max(largest, work.merged_tokens)
     if config.tokens_per_pass == "auto":  # Halve it until it holds only the longest example
-        halvings = math.ceil(math.log2(largest / work.longest_row))
-        return [max(work.longest_row, math.ceil(largest / 2**times)) for times in range(halvings + 1)]
-    if config.tokens_per_pass < work.longest_row:
-        raise Refused(f"--tokens_per_pass must be at least {work.longest_row}, the longest row. Raise it, or use auto.")
+        halvings = math.ceil(math.log2(largest / work.longest_example))
+        return [max(work.longest_example, math.ceil(largest / 2**times)) for times in range(halvings + 1)]
+    if config.tokens_per_pass < work.longest_example:
+        raise Refused(
+            f"--tokens_per_pass must be at least {work.longest_example}, the longest row. Raise it, or use auto."
+        )
     return [min(config.tokens_per_pass, largest)]
 
 
@@ -355,10 +357,10 @@ def _checkpointing_reason(work: Workload, resources: Resources, settings: Settin
 
 
 def _micro_batch_reason(work: Workload, resources: Resources, settings: Settings) -> str:
-    if settings.tokens_per_pass >= work.pass_tokens:
+    if settings.tokens_per_pass >= work.micro_batch_tokens:
         why = "a whole batch fits"
     else:
-        why = _purpose(work, replace(settings, tokens_per_pass=work.pass_tokens), resources)
+        why = _purpose(work, replace(settings, tokens_per_pass=work.micro_batch_tokens), resources)
     return f"{settings.tokens_per_pass:,}: {why}"
 
 # %% ../../nbs/planning/07_choice.ipynb #d0c966ea

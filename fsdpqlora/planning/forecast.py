@@ -33,7 +33,7 @@ def _saved_parts(work: Workload, settings: Settings, use: BlockUse) -> tuple[flo
     """What a block keeps of a micro-batch: the bytes that grow with its tokens, and with pairs of them."""
     size = work.size
     width = _itemsize(settings)
-    length = max(1, work.longest_row)
+    length = max(1, work.longest_example)
     on_gpu = settings.device == "cuda"
     fixed, per_token, per_pair = (
         width * values + other for values, other in zip(use.values, use.other_bytes, strict=True)
@@ -135,7 +135,7 @@ def _activations(work: Workload, settings: Settings) -> float:
     if not size.packed:  # The gradients of attention scores or of a scan
         temporary += kept_bytes(work, settings) / 2
     if size.capped:  # Softmax's backward pass has two float32 gradients at once; if packed, of one example at a time
-        share = min(1, work.longest_row / tokens) if size.packed else 0.5
+        share = min(1, work.longest_example / tokens) if size.packed else 0.5
         temporary += _score_bytes(work, settings) * share
 
     saved = recomputed * _block_inputs(work, settings)

@@ -31,7 +31,7 @@ from ..folder import RunFolder
 from ..model.adapters import AdapterConfig, with_targets
 from .choice import Resources
 from .defaults import default_context, examples_in_step, with_defaults
-from .workload import Workload, largest_pass, workload_of
+from .workload import Workload, largest_micro_batch, workload_of
 from ..training.adam8bit import BLOCK
 from ..training.loop import steps_between_evals
 from ..training.losses import loss_of
@@ -108,18 +108,22 @@ class Job:
         asks = asks_of(loss_of(config))
         sides = 1 if self.corpus.cuts is None else 2  # A preference pair has two sequences
         context = sides * int(config.context_length)
-        lengths = np.minimum(self.corpus.room(packed), context)  # Advice may try a shorter context than the corpus has
+        lengths = np.minimum(
+            self.corpus.micro_batch_lengths(packed), context
+        )  # Advice may try a shorter context than the corpus has
         longest_held_out = 0
         kept_checkpoints = config.keep_checkpoints
         if self.held_out is not None:
-            longest_held_out = min(context, int(self.held_out.room(packed).max()))
+            longest_held_out = min(context, int(self.held_out.micro_batch_lengths(packed).max()))
             kept_checkpoints += 1  # The best one is kept too
         sampled_masks = [self.corpus[index][1] for index in range(0, len(lengths), max(1, len(lengths) // 200))]
         return workload_of(
             self.base,
             elsewhere=resources.is_described,
-            longest_row=max(longest_held_out, int(lengths.max())),
-            pass_tokens=max(longest_held_out, largest_pass(lengths, schedule, ranks, n_micro_batches, packed)),
+            longest_example=max(longest_held_out, int(lengths.max())),
+            micro_batch_tokens=max(
+                longest_held_out, largest_micro_batch(lengths, schedule, ranks, n_micro_batches, packed)
+            ),
             step_tokens=float(lengths.mean()) * min(schedule.rows_per_step, len(lengths)),
             steps=schedule.steps,
             passes=n_micro_batches,
@@ -131,7 +135,7 @@ class Job:
             kept_checkpoints=kept_checkpoints,
             writes_model=not self.base.spec.adapter,
             logger_bytes=GIB // 4 if config.log_to in ("wandb", "tensorboard") else 0,
-            merged_tokens=largest_pass(lengths, schedule, ranks, 1, packed) if n_micro_batches > 1 else 0,
+            merged_tokens=largest_micro_batch(lengths, schedule, ranks, 1, packed) if n_micro_batches > 1 else 0,
             context=float(np.average(lengths, weights=lengths)) / sides,
             label_share=1 if "prompt" in asks else float(np.concatenate(sampled_masks).mean()),
             forward_steps=_forward_steps(asks, schedule),
@@ -173,7 +177,7 @@ def with_data(
     day = day or date.today()
     corpora = build_corpora(config, tokenizer, base.size.vocabulary, base.vision, day)
     if any(corpus and corpus.audit.get("images") for corpus in corpora):
-        base = base.with_pictures()
+        base = base.with_images()
     config = with_defaults(config, base.original.config, corpora[0], ranks)
     job = Job(config, base, *corpora, day=day, tokenizer_folder=tokenizer_folder)
     check_loss(config, Split(job.corpus, config).example(0))

@@ -75,7 +75,12 @@ class Layout:
 
     def needs(self, rows: int, tokens: int) -> tuple[Workload, Settings]:
         """A batch of `rows` that have `tokens` each, as the forecast takes it."""
-        sizes = {"longest_row": tokens, "pass_tokens": rows * tokens, "cached_tokens": rows * tokens, "replies": rows}
+        sizes = {
+            "longest_example": tokens,
+            "micro_batch_tokens": rows * tokens,
+            "cached_tokens": rows * tokens,
+            "replies": rows,
+        }
         work = workload_of(self.base, elsewhere=False, training=False, **sizes)
         return work, replace(self.settings, tokens_per_pass=rows * tokens)
 

@@ -56,8 +56,8 @@ _GLOO_SECONDS = 5e-3  # For CPU ranks to meet at one of a block's three collecti
 def micro_batches(work: Workload, settings: Settings) -> int:
     """How many micro-batches each rank takes in a step."""
     if settings.streams:
-        return math.ceil(max(work.merged_tokens, work.pass_tokens) / settings.tokens_per_pass)
-    return work.passes * math.ceil(work.pass_tokens / settings.tokens_per_pass)
+        return math.ceil(max(work.merged_tokens, work.micro_batch_tokens) / settings.tokens_per_pass)
+    return work.passes * math.ceil(work.micro_batch_tokens / settings.tokens_per_pass)
 
 
 def is_one_graph(work: Workload, settings: Settings, gpu: Gpu | None) -> bool:
@@ -108,7 +108,7 @@ def _matmul_flops(work: Workload, settings: Settings) -> float:
 def _attention_flops(work: Workload, settings: Settings) -> float:
     """The FLOPs of attention, for a token."""
     size = work.size
-    forward_flops = 2 * (work.context or work.longest_row) * size.attention
+    forward_flops = 2 * (work.context or work.longest_example) * size.attention
     return forward_flops * (3.5 * size.blocks + settings.recomputed_blocks) * size.attention_share
 
 

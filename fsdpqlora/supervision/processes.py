@@ -36,6 +36,7 @@ class LaunchSpec:
     node: int = 0
     address: str = ""  # Of node 0
     port: int = 0  # Where the ranks meet; the supervisors meet at the next
+    task_module: str = ""  # CPU ranks share its imports, since their launcher makes those before it forks
 
 # %% ../../nbs/supervision/02_processes.ipynb #8011c5fd
 def import_libraries() -> None:

@@ -21,7 +21,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import count
 from typing import IO, Any
 
@@ -36,7 +37,7 @@ from .link import Link, outcome_elsewhere
 from .memory import Meter
 from .network import listen
 from .processes import LaunchSpec, error_report, is_alive, python_command, send_signal
-from ..ui.dashboard import save_picture
+from ..ui.dashboard import save_dashboard
 
 # %% ../../nbs/supervision/06_supervisor.ipynb #17f882e2
 def rank_environment(launch_spec: LaunchSpec) -> dict[str, str]:
@@ -336,7 +337,7 @@ def supervise(folder: RunFolder, launch_spec: LaunchSpec, tasks: list[int]) -> N
         remove(unfinished)
     folder.update(**outcome, measured=peaks, retried=task != tasks[0])
     if folder.metrics.exists():
-        save_picture(folder)
+        save_dashboard(folder)
     put_back(folder, outcome)  # If this run replaced another and took no step, the other is restored
 
 
@@ -366,7 +367,9 @@ def start_supervisor(
             file.flush()
         folder.update(**record, state="running", diagnosis=None, result=None, cut_short=False)
         inherited = [file.fileno() for file in files]
-        described = json.dumps(asdict(launch_spec))
+        function = tasks[0].func if isinstance(tasks[0], partial) else tasks[0]
+        module = function.__module__ if function.__module__.startswith("fsdpqlora.") else ""
+        described = json.dumps(asdict(replace(launch_spec, task_module=module)))
         log = stack.enter_context((folder.logs / "supervisor.log").open("a"))
         process = subprocess.Popen(
             python_command("fsdpqlora.supervision.supervisor", folder.path, described, *inherited),

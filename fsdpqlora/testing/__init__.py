@@ -19,7 +19,7 @@ from fsdpqlora.testing.reference import (
     stock_model,
     stock_result,
     tiny_adapter,
-    tiny_recipe,
+    tiny_spec,
     trainable,
     trainable_pair,
 )
@@ -27,7 +27,7 @@ from fsdpqlora.testing.samples import (
     ARCHITECTURES,
     COLOURS,
     WITH_TOWERS,
-    colour_picture,
+    colour_image,
     colour_rows,
     llama_2_70b,
     real_template,

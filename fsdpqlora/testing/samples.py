@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ARCHITECTURES', 'WITH_TOWERS', 'COLOURS', 'tiny_tokenizer', 'auto_class', 'tiny_model', 'llama_2_70b', 'sums',
-           'colour_picture', 'colour_rows', 'write_jsonl', 'real_templates', 'real_template']
+           'colour_image', 'colour_rows', 'write_jsonl', 'real_templates', 'real_template']
 
 # %% ../../nbs/testing/01_samples.ipynb #29402e6c
 import json
@@ -137,7 +137,7 @@ def sums(count: int) -> list[dict[str, str]]:
 COLOURS = ("red", "green", "blue", "yellow")
 
 
-def colour_picture(colour: str, path: Path, seed: int) -> Path:
+def colour_image(colour: str, path: Path, seed: int) -> Path:
     """A noisy picture of one colour."""
     noise = np.random.default_rng(seed).normal(0, 25, (30 + seed % 9, 36, 3))
     Image.fromarray((noise + ImageColor.getrgb(colour)).clip(0, 255).astype(np.uint8)).save(path)
@@ -152,7 +152,7 @@ def colour_rows(count: int) -> Path:
         turns = {"human": "<image>\nColour?", "gpt": colour} if has_picture else {"human": "Hi", "gpt": "Hello"}
         rows.append({"conversations": [{"from": who, "value": text} for who, text in turns.items()]})
         if has_picture:
-            rows[-1] |= {"image": colour_picture(colour, folder / f"{number}.png", number).name}  # type: ignore[dict-item]
+            rows[-1] |= {"image": colour_image(colour, folder / f"{number}.png", number).name}  # type: ignore[dict-item]
     (folder / "rows.json").write_text(json.dumps(rows))
     return folder / "rows.json"
 

@@ -56,7 +56,7 @@ def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last hidden state of each position whose next token is trained."""
     head = model.get_output_embeddings()
     device = batch.ids.device
-    inputs: dict[str, Any] = dict(batch.pictures)
+    inputs: dict[str, Any] = dict(batch.image_inputs)
     if is_packed(model):
         inputs["position_ids"] = batch.positions
         inputs["example_bounds"] = ExampleBounds(batch.lengths, device, batch.sharing)

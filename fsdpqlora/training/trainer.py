@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ..config import Config
 from ..config.settings import Settings
-from ..data.batching import Batch, collate, deal
+from ..data.batching import Batch, collate, split_into_micro_batches
 from ..data.images import Vision
 from ..data.preferences import common_start
 from ..devices import to_device
@@ -59,7 +59,9 @@ class Trainer:
         """This rank's share of some examples, as indices into them."""
         packed = is_packed(self.model)
         lengths = [_tokens_taken(example, packed) for example in examples]
-        return deal(lengths, rank_count(), self.settings.tokens_per_pass, at_least, packed)[this_rank()]
+        return split_into_micro_batches(lengths, rank_count(), self.settings.tokens_per_pass, at_least, packed)[
+            this_rank()
+        ]
 
     def batch(self, examples: list[Example]) -> Batch:
         """The tensors of one micro-batch."""
@@ -71,7 +73,7 @@ class Trainer:
         batch = collate(sequences, packed, self.settings.device, shared)
         if self.vision:
             inputs = self.vision.inputs([image for example in examples for image in example.images], batch.ids)
-            batch.pictures = {name: to_device(tensor, self.settings.device) for name, tensor in inputs.items()}
+            batch.image_inputs = {name: to_device(tensor, self.settings.device) for name, tensor in inputs.items()}
         return batch
 
     def forward(self, examples: list[Example], metrics: MetricSums, gradient_scale: float | None = None) -> Loss:

@@ -21,7 +21,7 @@ from ..errors import Refused, disk_errors_explained, duration, printable, user_p
 from ..folder import RunFolder, Tail
 from ..targets import checked_target
 from .dashboard import History
-from .scores import side_figures, table_text
+from .scores import side_metrics, table_text
 
 # %% ../../nbs/ui/05_compare.ipynb #d5bbb481
 def differing_options(records: list[dict[str, Any]]) -> dict[str, list]:
@@ -66,7 +66,7 @@ def run_scores(folder: RunFolder, datasets: list[Any]) -> dict[str, str]:
         cells["last training loss"] = f"{lines[-1]['loss']:.4g}"
     for scores in Tail(folder.scores).new_records():
         data = _data_name(scores.get("dataset"), datasets)
-        for name, text in side_figures(scores, "tuned").items():
+        for name, text in side_metrics(scores, "tuned").items():
             if name not in ("perplexity", "token accuracy"):
                 cells[f"{name} on {data}"] = f"{text} at step {scores['step']}"
     return cells

@@ -26,8 +26,8 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
 
 from ..errors import Refused, RunFailed, path_hint, user_path
-from .downloads import Beating, download_shard, release_shard
-from .hub import HubBusy, Unreachable, patiently
+from .downloads import HeartbeatProgress, download_shard, release_shard
+from .hub import HubBusy, Unreachable, with_retries
 from .writer import DTYPES
 
 # %% ../../nbs/weights/02_shards.ipynb #b08c4743
@@ -100,7 +100,9 @@ class Checkpoint:
         """The path of a small file, downloaded into the user's cache if need be."""
         if self.revision and not (self.folder / filename).exists():
             try:
-                patiently(partial(hf_hub_download, self.name, filename, revision=self.revision, tqdm_class=Beating))
+                with_retries(
+                    partial(hf_hub_download, self.name, filename, revision=self.revision, tqdm_class=HeartbeatProgress)
+                )
             except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError):
                 raise Unreachable(f"The hub did not serve {filename} of {self.name}. Check the connection.") from None
         return self.folder / filename
@@ -191,7 +193,7 @@ def hub_files(name: str, revision: str) -> list[Any]:
     """The hub's entry for each file of a commit."""
 
     def listed(folder: str | None) -> list[Any]:
-        return patiently(lambda: list(HfApi().list_repo_tree(name, folder, revision=revision)))
+        return with_retries(lambda: list(HfApi().list_repo_tree(name, folder, revision=revision)))
 
     entries = listed(None)
     if any(entry.path == "additional_chat_templates" for entry in entries):
@@ -206,8 +208,8 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 def _from_hub(name: str, revision: str | None, marker: str) -> Checkpoint:
     try:
-        download = partial(hf_hub_download, name, marker, revision=revision, tqdm_class=Beating)
-        folder = Path(patiently(download)).parent
+        download = partial(hf_hub_download, name, marker, revision=revision, tqdm_class=HeartbeatProgress)
+        folder = Path(with_retries(download)).parent
     except errors.GatedRepoError:
         raise Unreachable(
             f"{name} is gated. Ask for access at https://huggingface.co/{name}, "

@@ -36,7 +36,7 @@ from .downloads import folder_bytes
 from .hub import Unreachable
 from .saved import SavedWeights, check_shape, saved_codes
 from .shards import Checkpoint, hub_files, in_stages, is_side_file, open_checkpoint
-from .writer import Specs, digest, seal_holds, write_tensors
+from .writer import Specs, checksum_matches, digest, write_tensors
 
 # %% ../../nbs/weights/08_store.ipynb #42987103
 STORE_FORMAT = 1
@@ -274,7 +274,7 @@ def _is_intact(file: Path, has_checksums: bool, reread: bool = False) -> bool:
         return False
     if _stamp(file).exists() and not reread:
         return True
-    matches = seal_holds(file)
+    matches = checksum_matches(file)
     if matches:
         _mark_verified(file)
         return True
