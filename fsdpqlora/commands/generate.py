@@ -212,7 +212,6 @@ def answer_aloud(client: Client, prompts: list[Prompt]) -> list[dict[str, str]]:
     return found
 
 # %% ../../nbs/commands/14_generate.ipynb #c54ada2d
-@disk_errors_explained()
 def _generate_with_loaded(model: nn.Module, prompt: Any, stream: bool, options: dict[str, Any]) -> Any:
     others = [name for name in options if name not in SAMPLING_OPTIONS]
     if others:
@@ -229,6 +228,7 @@ def _generate_with_loaded(model: nn.Module, prompt: Any, stream: bool, options: 
 
 # %% ../../nbs/commands/14_generate.ipynb #72ba817f
 @takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS, *ROW_OPTIONS], from_run=True)
+@disk_errors_explained()
 def generate(
     source: str | Path | nn.Module,  # A run folder, an adapter, a model's name, or a model from `load_model`
     prompt: Any = None,  # A text, a conversation, or a list of either

@@ -13,6 +13,7 @@ from .samples import answer_while_training, sample_request
 from ..config.settings import Sampling, Settings
 from ..errors import Refused
 from ..model.adapters import set_dropout
+from ..parallel.policy import reshard
 from ..planning.choice import Resources
 from ..planning.job import Job
 from ..training.trainer import Trainer
@@ -40,5 +41,7 @@ def replies_of(model: Any, prompts: list[Any], sampling: Sampling) -> list[str]:
     job = loaded(model).last_job
     trainer = Trainer(model, job.config, loaded(model).settings)
     replies = answer_while_training(job, trainer, sample_request(job, prompts, sampling))
-    set_dropout(model, job.config.lora_dropout > 0)  # The user's own loop may go on
+    # The user's own loop may go on
+    set_dropout(model, job.config.lora_dropout > 0)
+    reshard(model)
     return replies

@@ -26,10 +26,11 @@ from .supervised import command_config
 from .worker import user_callbacks, write_description
 from ..compat import attention_name, set_attention
 from ..config import Config, groups, make_config
-from ..config.options import CHAT_OPTIONS, OBJECTIVE_OPTIONS
+from ..config.options import CHAT_OPTIONS, OBJECTIVE_OPTIONS, needless
 from ..config.settings import Settings
 from ..config.values import names_of
 from ..data.audit import audit_text
+from ..data.preferences import asks_of
 from ..data.tokenizer import has_tokenizer
 from ..devices import card_count
 from ..display import say
@@ -38,9 +39,10 @@ from ..model import adapters
 from ..model.adapters import fresh_values, saved_values, set_dropout, trained_parameters, write_adapter_config
 from ..model.attention import choose_attention
 from ..parallel.assembly import assemble
+from ..parallel.policy import reshard
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
-from ..planning.job import Job, new_job, prepare
+from ..planning.job import Job, check_chat_options, new_job, prepare
 from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, local, rank_count, this_rank
@@ -49,6 +51,7 @@ from ..training.checkpoints import trained_tensors
 from ..training.events import Event
 from ..training.examples import count_labels
 from ..training.loop import train_loop
+from ..training.losses import loss_of
 from ..training.splits import Split, add_reference
 from ..training.state import new_state
 from ..training.trainer import Trainer
@@ -124,11 +127,13 @@ def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
 # %% ../../nbs/commands/19_pieces.ipynb #c5a7a3d6
 def _with_data(model: Any, dataset: Any, options: dict[str, Any]) -> Job:
     first = loaded(model).job
-    job = new_job(make_config(first.config, dataset, **options), first.base, first.tokenizer_folder, rank_count())
+    asked = make_config(first.config, dataset, **options)
+    job = new_job(asked, first.base, first.tokenizer_folder, rank_count())
+    check_chat_options(asked, job.corpus)
     if job.base.spec.pictures:
         raise Refused("`load_model` leaves this model's vision tower out, and the data has pictures. Use `train`.")
     if this_rank() == 0:
-        say(audit_text(job.corpus))
+        say("\n".join([audit_text(job.corpus), *needless(job.config, asks_of(loss_of(job.config)), list(options))]))
     return job
 
 # %% ../../nbs/commands/19_pieces.ipynb #81f7f263
@@ -144,9 +149,11 @@ def _require_room(model: LoadedModel, job: Job, tokens: int, fix: str) -> None:
 
 def _trainer(model: Any, job: Job, examples_at_once: int) -> Trainer:
     corpora = [corpus for corpus in (job.corpus, job.held_out) if corpus]
-    longest_sequence = max(int(corpus.longest_sides.max()) for corpus in corpora)
-    tokens = examples_at_once * max(int(corpus.micro_batch_lengths(job.base.size.packed).max()) for corpus in corpora)
-    planned_for = f"--context_length {longest_sequence} --batch_size {examples_at_once}"
+    longest = max(int(corpus.micro_batch_lengths(job.base.size.packed).max()) for corpus in corpora)
+    tokens = examples_at_once * longest
+    planned_for = f"--context_length {longest}"
+    if examples_at_once > 1:
+        planned_for += f" --batch_size {examples_at_once}"
     fix = f"Give `load_model` {planned_for}, so that it makes room for them."
     _decided_by_rank_0(lambda: _require_room(loaded(model), job, tokens, fix))
     loaded(model).last_job = job
@@ -179,6 +186,7 @@ def save_adapter(model: PreTrainedModel, folder: str | Path) -> Path:
         trained_on = loaded(model).last_job
         has_own = has_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder)
         write_description(job, adapter, trained_on.as_trained(trained_on.tokenizer()) if has_own else None, path)
+    reshard(model)
     adapters.save_adapter(trained_parameters(model), adapter, path)
     if this_rank() == 0:
         write_adapter_config(adapter, path)
@@ -226,6 +234,7 @@ def fit(
     schedule = job.schedule(rank_count())
     training = Split(job.corpus, config)
     held_out = Split(job.held_out, config) if job.held_out else None
+    reshard(model)
     state = new_state(trained_parameters(model), config.wd, config.optimizer)
 
     hooks = user_callbacks(job, trainer)
@@ -237,6 +246,7 @@ def fit(
         if held_out:
             add_reference(trainer, held_out, Path(references, "validation"))
         train_loop(trainer, state, training.steps(schedule), schedule.steps, held_out, [hooks, history, best])
+    reshard(model)
     best_weights.restore()
     hooks.raise_failure()
     return history.lines

@@ -222,6 +222,7 @@ def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
         store_folder=str(base.checkpoint.folder.absolute()) if is_store else None,
         retry_settings=asdict(retry_settings) if retry_settings else None,
     )
+    # Each rank process will call the first task. The second is tried if a GPU runs out of memory
     if launch_spec.nodes > 1:
         tasks = [partial(lead, job, plan.work, settings)]
     else:

@@ -78,6 +78,13 @@ def _tokens_to_train(job: Job, store: Store, special: list[int]) -> list[int]:
     return sorted({token for table in tables for token in untrained_tokens(table, special)})
 
 
+def _token_lr_factor(job: Job) -> float:
+    """Ten times the rate if all trained rows are ones that the model never learnt. The factor was tried with Adam."""
+    is_inherited = "trainable_token_indices" in (job.base.spec.adapter or {})
+    are_untrained = job.config.train_special_tokens == "auto" and not is_inherited
+    return 10 if are_untrained and "adam" in job.config.optimizer else 1
+
+
 def _earlier_adapter(folder: RunFolder) -> AdapterConfig | None:
     with suppress(Refused, OSError):  # If it is damaged, the rows are found again
         return read_json(folder.path / CONFIG_FILE) if saved_steps(folder.checkpoints) else None
@@ -194,7 +201,7 @@ def _load(job: Job, settings: Settings, folder: RunFolder) -> tuple[Trainer, Tra
     if this_rank() == 0:
         with publishing(folder) as aside:
             write_description(job, spec.adapter, _result_tokenizer(job), aside)
-    state = new_state(trained_parameters(model), config.wd, config.optimizer)
+    state = new_state(trained_parameters(model), config.wd, config.optimizer, _token_lr_factor(job))
     return Trainer(model, config, settings, job.base.vision), state, spec.adapter
 
 # %% ../../nbs/commands/04_worker.ipynb #fa535fbd
@@ -290,6 +297,9 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
     shared = is_shared(saves)
     _restore(state, folder, saves, shared)
     confirm_store = _check_store_meanwhile(job.base.store_path(), reads=this_rank() % settings.local_ranks == 0)
+    hooks = replace(user_callbacks(job, trainer), printing=partial(relayed, folder), saves=True)
+    logged = [line for line in Tail(folder.metrics).new_records() if line.keys() & {"eval_loss", "eval_loss_before"}]
+    best = BestStep(from_rank_0(logged), config.early_stopping_patience)
 
     def save(event: Event) -> None:
         confirm_store()
@@ -299,13 +309,10 @@ def _train(job: Job, settings: Settings, folder: RunFolder, saves: Path, report:
         save_checkpoint(state, saves, shared, config.keep_checkpoints, best.step)
         _after_save(hooks, event, folder)
 
-    hooks = user_callbacks(job, trainer)
-    hooks.printing = partial(relayed, folder)
-    hooks.saves = True
     checkpoints = Checkpoints(save, state.step, config.save_steps)
-    logged = [line for line in Tail(folder.metrics).new_records() if line.keys() & {"eval_loss", "eval_loss_before"}]
-    best = BestStep(from_rank_0(logged), config.early_stopping_patience, checkpoints.save)
+    best.save = checkpoints.save
     with profiling(config, folder.path / "profiles", settings.device) as profile:
+        # The user's callbacks add to the metrics before those are recorded, and those are recorded before any save
         callbacks: list[Callback] = [
             profile,
             hooks,

@@ -51,22 +51,24 @@ def decode_moment(moment: str, codes: Tensor, absmax: Tensor) -> Tensor:
 class AdamW8bit(torch.optim.Optimizer):
     """AdamW whose state holds each moment as a pair from `encode_moment`."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], weight_decay: float) -> None:
+    def __init__(self, parameters: Iterable[Any], weight_decay: float) -> None:
         super().__init__(parameters, {"lr": 1e-3, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        group = self.param_groups[0]
-        for parameter in group["params"]:
-            rows = local(parameter)
-            if parameter.grad is None or not rows.numel():
-                continue
-            state = self.state[parameter]
-            state["step"] += 1
-            codes, absmax = zip(state["exp_avg"], state["exp_avg_sq"], strict=True)
-            levels = (_levels(moment, rows.device) for moment in ("exp_avg", "exp_avg_sq"))
-            settings = 0.9, 0.999, 0.0, 0.0, 1e-8, int(state["step"]), group["lr"]  # The zeros are for AdEMAMix
-            load_bitsandbytes().optimizer_update_8bit_blockwise(
-                "adam", local(parameter.grad).contiguous(), rows, *codes, *settings, *levels, *absmax,
-                group["weight_decay"], 1.0,
-            )  # fmt: skip
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and local(parameter).numel():
+                    self._update(parameter, group)
+
+    def _update(self, parameter: nn.Parameter, group: dict[str, Any]) -> None:
+        rows = local(parameter)
+        state = self.state[parameter]
+        state["step"] += 1
+        codes, absmax = zip(state["exp_avg"], state["exp_avg_sq"], strict=True)
+        levels = (_levels(moment, rows.device) for moment in ("exp_avg", "exp_avg_sq"))
+        settings = 0.9, 0.999, 0.0, 0.0, 1e-8, int(state["step"]), group["lr"]  # The zeros are for AdEMAMix
+        load_bitsandbytes().optimizer_update_8bit_blockwise(
+            "adam", local(parameter.grad).contiguous(), rows, *codes, *settings, *levels, *absmax,
+            group["weight_decay"], 1.0,
+        )  # fmt: skip

@@ -53,12 +53,13 @@ def accumulate_gradients(trainer: Trainer, examples: list[Example], loss_scale: 
     set_dropout(model, config.lora_dropout > 0)
     metrics = MetricSums(settings.device)
     losses = []
+    gradient_scale = loss_scale * rank_count() / count  # FSDP will divide by the number of ranks, and we want their sum
     for micro_batch in micro_batches:
         if settings.no_sync and isinstance(model, FSDPModule):
             model.set_requires_gradient_sync(micro_batch is micro_batches[-1])
         with fastest_matmuls(settings.device, trainer.dtype):
-            loss = trainer.forward(micro_batch, metrics, gradient_scale=loss_scale * rank_count() / count)
-            loss.backward()
+            loss = trainer.forward(micro_batch, metrics, gradient_scale)
+            loss.backward()  # Through the blocks. `forward` has done the head's part, a chunk of logits at a time
         losses.append(loss.value)
     return Share(micro_batches, torch.stack(losses), metrics, count)
 
@@ -99,7 +100,7 @@ def learning_rate(step: int, steps: int, config: Config) -> float:
     return float(config.lr) * (config.lr_floor + (1 - config.lr_floor) * left[config.lr_scheduler])
 
 # %% ../../nbs/training/10_loop.ipynb #0ba263e3
-def _all_reduce(trainer: Trainer, share: Share, gradients: list[Tensor]) -> tuple[float, float, dict[str, float]]:
+def _step_totals(trainer: Trainer, share: Share, gradients: list[Tensor]) -> tuple[float, float, dict[str, float]]:
     """The step's mean loss, the norm of its whole gradient, and its other metrics."""
     own_norm = torch.nn.utils.get_total_norm(gradients).to(share.losses.device)
     scalars = torch.stack([own_norm, *share.metrics.totals.values()])
@@ -154,7 +155,7 @@ def train_step(trainer: Trainer, state: TrainingState, examples: list[Example], 
 
     share = accumulate_gradients(trainer, examples, loss_scale)
     gradients = [local(parameter.grad) for parameter in state.parameters.values() if parameter.grad is not None]
-    loss, scaled_norm, means = _all_reduce(trainer, share, gradients)
+    loss, scaled_norm, means = _step_totals(trainer, share, gradients)
     norm = scaled_norm / loss_scale
 
     is_finite = math.isfinite(loss) and math.isfinite(norm)
@@ -162,7 +163,8 @@ def train_step(trainer: Trainer, state: TrainingState, examples: list[Example], 
     if is_finite:
         clip = min(1.0, config.grad_norm / (norm + 1e-6)) if config.apply_gradient_clipping else 1.0
         scale_in_place(gradients, clip / loss_scale)
-        state.optimizer.param_groups[0]["lr"] = rate
+        for group in state.optimizer.param_groups:
+            group["lr"] = rate * group["lr_factor"]
         state.optimizer.step()
         state.updates += 1
     elif not may_have_overflowed:

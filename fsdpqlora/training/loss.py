@@ -60,6 +60,8 @@ def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     if is_packed(model):
         inputs["position_ids"] = batch.positions
         inputs["example_bounds"] = ExampleBounds(batch.lengths, device, batch.sharing)
+    # With a stand-in, the head keeps its input as `hidden` and makes no logits. The model takes the probe for logits,
+    # so its output shows what it does to them
     head.stand_in = to_device(torch.tensor([[_PROBE]]), device)
     model.get_input_embeddings().host_ids = batch.host_ids
     try:

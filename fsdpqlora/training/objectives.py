@@ -48,7 +48,7 @@ class Objective(Protocol):
 
 # %% ../../nbs/training/04_objectives.ipynb #f9f4f730
 class CrossEntropy:
-    """The mean over a step's trained tokens."""
+    """The mean over a step's trained tokens. The trainer computes the same loss in fewer trips through the head."""
 
     needs_reference = False
     needs_mismatched = False

@@ -6,6 +6,7 @@
 __all__ = ['MOMENTS', 'TrainingState', 'new_state']
 
 # %% ../../nbs/training/08_state.ipynb #d5d48712
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -77,10 +78,17 @@ class TrainingState:
 
 # %% ../../nbs/training/08_state.ipynb #a3308d2e
 def new_state(
-    parameters: dict[str, nn.Parameter], weight_decay: float | None = 0.0, optimizer: str = "adamw"
+    parameters: dict[str, nn.Parameter],
+    weight_decay: float | None = 0.0,
+    optimizer: str = "adamw",
+    token_lr_factor: float = 1,  # The rate of single embedding rows, as a multiple of the others'
 ) -> TrainingState:
     """The state before the first step."""
-    state = TrainingState(parameters, _OPTIMIZERS[optimizer](parameters.values(), weight_decay=weight_decay))
+    by_factor = defaultdict[float, list[nn.Parameter]](list)
+    for name, parameter in parameters.items():
+        by_factor[token_lr_factor if "trainable_tokens" in name else 1].append(parameter)
+    groups = [{"params": members, "lr_factor": factor} for factor, members in by_factor.items()]
+    state = TrainingState(parameters, _OPTIMIZERS[optimizer](groups, weight_decay=weight_decay))
     for name, parameter in parameters.items():
         counter = torch.zeros((), device=parameter.device if state.optimizer.defaults.get("fused") else "cpu")
         moments = {key: torch.zeros_like(parameter) for key in MOMENTS[optimizer]}
