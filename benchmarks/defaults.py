@@ -58,8 +58,8 @@ def grid(model_name, file, count, workers=2):
     print(f"From {before:.4f}, the defaults {default} get {share:.1%} of the best fall.")
 
 
-def stops(file, count=64):
-    """The base model, tuned with the Instruct model's template, and then asked the opening of 20 unseen chats."""
+def stops(file, count=-20):
+    """The base model, tuned with the Instruct model's template, and then asked the opening of the last 20 chats."""
     rows = read(file)
     with quietly():
         run = fsdpqlora.train(BASE, rows[: int(count)], chat_template=f"{BASE}-Instruct", output_dir=scratch())
