@@ -43,7 +43,9 @@ class Share:
 
 def accumulate_gradients(trainer: Trainer, examples: list[Example], loss_scale: float = 1.0) -> Share:
     """Leave the gradient of the examples' mean loss, times `loss_scale`, on the parameters."""
-    model, config, settings = trainer.model, trainer.config, trainer.settings
+    model = trainer.model
+    config = trainer.config
+    settings = trainer.settings
     examples = trainer.objective.prepare(examples, trainer.score)
     count = trainer.objective.count(examples)
     # Each further micro-batch would bring streamed weights over the bus again

@@ -157,13 +157,17 @@ class ExampleLoss:
         total = 0 * log_probs[0].sum()
         remaining = iter(log_probs)
         for example in examples:
-            available = self.options | _arguments(example, [next(remaining) for _ in example.sequences])
-            arguments = {name: available[name] for name in self.asks & available.keys()}
-            value, logged = _call_loss(self.function, arguments, example.origin)
+            value, logged = self.of_example(example, [next(remaining) for _ in example.sequences])
             for name, metric in logged.items():
                 metrics.add(str(name), metric)
             total = total + value
         return total
+
+    def of_example(self, example: Example, log_probs: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
+        """One example's loss and metrics. The function gets only what it asks for."""
+        available = self.options | _arguments(example, log_probs)
+        arguments = {name: available[name] for name in self.asks & available.keys()}
+        return _call_loss(self.function, arguments, example.origin)
 
 
 def objective_of(config: Config) -> Objective:
@@ -196,11 +200,9 @@ def check_loss(config: Config, example: Example) -> None:
         raise Refused("Your loss asks for kl, which needs labelled replies, and for a side of a pair. Ask for one.")
     [example] = objective.prepare([_with_made_up_reference(example)], _made_up_scores)
     log_probs = [torch.full([count], -1.0, requires_grad=True) for count in example.label_counts]
-    available = objective.options | _arguments(example, log_probs)
     try:
         with torch.enable_grad():
-            arguments = {name: available[name] for name in objective.asks & available.keys()}
-            value, _ = _call_loss(config.loss, arguments, example.origin)
+            value, _ = objective.of_example(example, log_probs)
     except RunFailed as failure:
         raise Refused(str(failure)) from None
     if not value.requires_grad:

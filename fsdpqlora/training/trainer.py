@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ..config import Config
 from ..config.settings import Settings
-from ..data.batching import Batch, collate, split_into_micro_batches
+from ..data.batching import Batch, collate, micro_batch_tokens, split_into_micro_batches
 from ..data.images import Vision
 from ..data.preferences import common_start
 from ..devices import to_device
@@ -36,11 +36,6 @@ def _shared_tokens(example: Example) -> list[int]:
     (first, _), *others = example.sequences
     return [0] + [common_start(first, ids) for ids, _ in others]
 
-
-def _tokens_taken(example: Example, packed: bool) -> int:
-    """The tokens that an example takes in a micro-batch by itself, padding included."""
-    return sum(example.lengths) if packed else max(example.lengths) * len(example.lengths)
-
 # %% ../../nbs/training/06_trainer.ipynb #1d5d4247
 @dataclass
 class Trainer:
@@ -58,7 +53,7 @@ class Trainer:
     def micro_batches(self, examples: list[Example], at_least: int = 1) -> list[list[int]]:
         """This rank's share of some examples, as indices into them."""
         packed = is_packed(self.model)
-        lengths = [_tokens_taken(example, packed) for example in examples]
+        lengths = [micro_batch_tokens(example.lengths, packed) for example in examples]
         return split_into_micro_batches(lengths, rank_count(), self.settings.tokens_per_pass, at_least, packed)[
             this_rank()
         ]
