@@ -53,7 +53,7 @@ def run_peer(job, processes, metered=False):
 
 def peer(plan, processes, pass_rows, options, metered=False):
     """As `ours`, for the peer, on the steps that `plan` would take."""
-    corpus, schedule = plan.job.corpus, plan.job.schedule(plan.settings.world_size)
+    corpus, schedule = plan.run_spec.corpus, plan.run_spec.schedule()
     steps = [sorted(schedule.rows(step), key=corpus.lengths.__getitem__) for step in range(1, schedule.steps + 1)]
     if processes > 1:  # It deals out a micro-batch at a time, so this order gives each process a like share of a step
         order = [*range(0, len(steps[0]), 2), *range(1, len(steps[0]), 2)] if pass_rows > 1 else range(len(steps[0]))
@@ -61,7 +61,7 @@ def peer(plan, processes, pass_rows, options, metered=False):
     rows = [corpus[row] for rows in steps for row in rows]
     passes = schedule.rows_per_step // (processes * pass_rows)
     job = {
-        "model": plan.job.config.model_name,
+        "model": plan.run_spec.config.model_name,
         "dtype": "bfloat16" if plan.settings.precision == "bf16" else "float32",
         "rows": [{"input_ids": ids.tolist(), "labels": (ids * on - 100 * ~on).tolist()} for ids, on in rows],
         "options": options | {"per_device_train_batch_size": pass_rows, "gradient_accumulation_steps": passes},

@@ -76,7 +76,7 @@ class Counting(TorchDispatchMode):
 
 
 def built(plan, blocks, settings):
-    model = mapped_model(empty_70b(blocks), plan.job.base.spec, settings)
+    model = mapped_model(empty_70b(blocks), plan.run_spec.base.spec, settings)
     choose_attention(model, packed=True)
     apply_policy(model, lambda name, like: torch.empty(like.shape), settings, notify=sys.exit)
     return model
@@ -95,9 +95,9 @@ def count_step(plan, blocks, **changes):
         patch("torch.is_autocast_enabled", return_value=False),
     ):
         model = built(plan, blocks, settings)
-        trainer, state = Trainer(model, plan.job.config, settings), new_state(trained_parameters(model))
+        trainer, state = Trainer(model, plan.run_spec.config, settings), new_state(trained_parameters(model))
         state.optimizer.step = lambda: None  # One fused kernel with no sync, which meta lacks
-        examples = Split(plan.job.corpus, plan.job.config).examples(plan.job.schedule(1).rows(1))
+        examples = Split(plan.run_spec.corpus, plan.run_spec.config).examples(plan.run_spec.schedule(1).rows(1))
         for _ in range(2):
             weights.n_bytes = 0
             with Counting() as counting:

@@ -202,11 +202,11 @@ def two_card_70b():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    model = assemble(plan.job.base.store(), plan.job.base.spec, fresh_values(0), plan.settings)
+    model = assemble(plan.run_spec.base.store(), plan.run_spec.base.spec, fresh_values(0), plan.settings)
     state, trainer = new_state(trained_parameters(model)), Trainer(model, Config("70b"), plan.settings)
     for _ in range(2):
         started = time.monotonic()
-        accumulate_gradients(trainer, Split(plan.job.corpus, plan.job.config).examples([0, 1, 2, 3]))
+        accumulate_gradients(trainer, Split(plan.run_spec.corpus, plan.run_spec.config).examples([0, 1, 2, 3]))
         state.optimizer.step()
         state.optimizer.zero_grad()
         torch.cuda.synchronize()
@@ -298,9 +298,9 @@ def host_syncs():
     """A streamed step with offloaded activations waits for the card once, by torch's own detector."""
     plan = fsdpqlora.plan(deep_store("1b", 6, device=DEVICE), "dummy", world_size=1, gpu_blocks=0, batch_size=4)
     settings = replace(plan.settings, recomputed_blocks=6, offload_activations=True, compile=False)
-    model = assemble(plan.job.base.store(), plan.job.base.spec, fresh_values(0), settings)
-    trainer, state = Trainer(model, plan.job.config, settings), new_state(trained_parameters(model))
-    examples = Split(plan.job.corpus, plan.job.config).examples(plan.job.schedule(1).rows(1))
+    model = assemble(plan.run_spec.base.store(), plan.run_spec.base.spec, fresh_values(0), settings)
+    trainer, state = Trainer(model, plan.run_spec.config, settings), new_state(trained_parameters(model))
+    examples = Split(plan.run_spec.corpus, plan.run_spec.config).examples(plan.run_spec.schedule(1).rows(1))
     for mode in ("default", "default", "warn"):
         torch.cuda.set_sync_debug_mode(mode)
         with warnings.catch_warnings(record=True) as caught:

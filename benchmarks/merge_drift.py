@@ -10,7 +10,7 @@ from fsdpqlora.config import Config
 from fsdpqlora.config.settings import Settings
 from fsdpqlora.exporting.merge import write_merged
 from fsdpqlora.inference.tuned import open_tuned
-from fsdpqlora.planning.job import with_data
+from fsdpqlora.planning.preparing import with_data
 from fsdpqlora.testing import scratch
 
 

@@ -37,13 +37,13 @@ def compare_paths(model, dataset, steps=8, **options):
     second, plain = train(**tuned), train(fast_paths=False)
     plan = fsdpqlora.plan(model, dataset, max_steps=int(steps), **options)
     schedule, settings = (
-        plan.job.schedule(plan.settings.world_size),
+        plan.run_spec.schedule(),
         json.loads((first.path / "run.json").read_text())["plan"]["settings"],
     )
     assert settings["compile"] and settings["offloaded_blocks"] and not settings["plain_paths"], settings
     assert "compile failed" not in "".join(file.read_text() for file in first.path.glob("logs/notices*"))
 
-    ids = torch.tensor([plan.job.corpus[0][0].tolist()])
+    ids = torch.tensor([plan.run_spec.corpus[0][0].tolist()])
     with torch.no_grad():
         own, stock = load_for_generation(open_tuned(first.path), Settings(), []), plain_stack(model, first.path)
         logit_error = (own(ids).logits - stock(ids).logits).abs().max().item()
@@ -51,7 +51,7 @@ def compare_paths(model, dataset, steps=8, **options):
     runs = {"tuned": first, "tuned again": second, "plain": plain}
     return {
         "different lengths": len(
-            {n for step in range(int(steps)) for n in plan.job.corpus.lengths[schedule.rows(step + 1)]}
+            {n for step in range(int(steps)) for n in plan.run_spec.corpus.lengths[schedule.rows(step + 1)]}
         ),
         "loss error": max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in pairs),
         "logit error": logit_error,  # Against the result as transformers and PEFT load it

@@ -191,7 +191,7 @@ def _pixtral_processor() -> Any:
 
 
 def load_processor(folder: Path) -> Any:
-    """A model's processor for text and pictures."""
+    """A model's processor for text and images."""
     from transformers import AutoConfig, AutoProcessor, ProcessorMixin
 
     def without_video(cls: Any) -> list[str]:

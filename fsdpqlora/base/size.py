@@ -58,7 +58,7 @@ class ModelSize:
     store_bytes: float
     quantizing_bytes: float  # What a rank holds while it builds the store
     weights: int  # In the whole model
-    picture: int  # The vision tower's states, per token
+    vision_states: int  # The vision tower's states, per token
     largest_matrix: int
     decoding_bytes: float  # What decoding one weight takes on a GPU, besides the result
     widest: int  # The most features of any Linear
@@ -225,7 +225,7 @@ def _vision_states(config: Any, spec: ModelSpec) -> int:
     if not loads_tower(config, spec):
         return 0
     tower = config.vision_config
-    kind = family_of(config).pictures
+    kind = family_of(config).image_inputs
     if kind == "gemma3":
         patches = (tower.image_size // tower.patch_size) ** 2 // config.mm_tokens_per_image
     else:
@@ -282,7 +282,7 @@ def measure_model(
         mlp=mlp if is_dense else 0,
         matmul_outputs=outputs,
         last_weights=hidden * mlp if skips_last_matmul else 0,
-        picture=_vision_states(model.config, spec),
+        vision_states=_vision_states(model.config, spec),
         overflows_fp16=overflows_fp16(model.config),
         has_dora=_has_dora(spec),
         **_expert_sizes(model, spec, hidden),

@@ -42,7 +42,7 @@ def start_supervised(task: Task, launch_spec: LaunchSpec) -> RunFolder:
     _running.append(folder)
     folder.path.mkdir(PRIVATE_FOLDER, parents=True)
     with folder.lock() as lock:
-        start_supervisor(folder, lock, [task], launch_spec)
+        start_supervisor(folder, lock, task, launch_spec)
     return folder
 
 

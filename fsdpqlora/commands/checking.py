@@ -30,9 +30,9 @@ from ..folder import Tail, append_record
 from ..machine import rank_threads
 from ..planning.choice import Resources, choose_precision
 from ..planning.comparisons import NotThePath, compare, measure_rates
-from ..planning.job import Job
 from ..planning.plan import Plan, make_plan
 from ..planning.resources import with_known_check
+from ..planning.run_spec import RunSpec
 from ..planning.selfcheck import SelfCheck, Widths, check_file, widths_to_check, write_check
 from ..supervision.processes import LaunchSpec, die_with_parent, python_command
 from ..supervision.supervisor import rank_environment
@@ -170,20 +170,22 @@ def training_paths(settings: Settings, size: ModelSize) -> list[str]:
     return _used(settings, size, optional, attends=size.packed and not size.capped)
 
 
-def generation_paths(settings: Settings, size: ModelSize, room: list[int]) -> list[str]:
-    """Those of generation, with `room` blocks on each card."""
-    optional = {"streaming": settings.streams, "few_tokens": bool(room), "peer": any(room[1:])}
+def generation_paths(settings: Settings, size: ModelSize, blocks_per_card: list[int]) -> list[str]:
+    """Those of generation, with `blocks_per_card` blocks on each card."""
+    optional = {"streaming": settings.streams, "few_tokens": bool(blocks_per_card), "peer": any(blocks_per_card[1:])}
     return _used(settings, size, optional, attends=False)
 
 
-def plan_after_check(job: Job, resources: Resources) -> Plan:
+def plan_after_check(run_spec: RunSpec, resources: Resources) -> Plan:
     """The plan for a run on this machine. One that will be refused is not kept waiting for a check."""
-    resources = with_known_check(resources, job.config, job.base.size)
+    resources = with_known_check(resources, run_spec.config, run_spec.base.size)
     while True:
-        plan = make_plan(job, resources)
-        if not plan.fits and not job.config.force:
+        plan = make_plan(run_spec, resources)
+        if not plan.fits and not run_spec.config.force:
             return plan
-        checked = self_checked(resources, job.config, training_paths(plan.settings, job.base.size), job.base.size)
+        checked = self_checked(
+            resources, run_spec.config, training_paths(plan.settings, run_spec.base.size), run_spec.base.size
+        )
         if checked.check == resources.check:
             return plan
         resources = checked

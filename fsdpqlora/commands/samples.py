@@ -10,9 +10,10 @@ import random
 from dataclasses import replace
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from ..compat import attention_name, set_attention
 from ..config.settings import Sampling
-from ..data.batching import Schedule
 from ..data.masks import ChatFormat
 from ..data.tokenizer import load_tokenizer
 from ..folder import RunFolder, append_record
@@ -21,7 +22,7 @@ from ..inference.engine import Engine, Prompt
 from ..inference.prompts import check_positions, typed_prompt
 from ..model.adapters import set_dropout
 from ..model.families import caps_attention
-from ..planning.job import Job
+from ..planning.run_spec import RunSpec
 from ..ranks import from_rank_0, heartbeat, rank_count, this_rank
 from ..training.events import Callback, Event
 from ..training.loop import is_eval_step
@@ -29,34 +30,37 @@ from ..training.loss import is_packed
 from ..training.trainer import Trainer
 
 # %% ../../nbs/commands/03_samples.ipynb #12724fd9
-def sample_prompts(job: Job, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int], set[int]]:
+def sample_prompts(run_spec: RunSpec, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int], set[int]]:
     """The prompts for some texts or conversations, the ids that end a reply, and those that it leaves out."""
-    chat = ChatFormat(job.as_trained(job.tokenizer()), job.day)
-    prompts = [replace(typed_prompt(one, chat, job.is_plain_text), number=number) for number, one in enumerate(typed)]
-    check_positions(prompts, new_tokens, job.base, job.config.context_length)
+    chat = ChatFormat(run_spec.as_trained(run_spec.tokenizer()), run_spec.day)
+    prompts = [
+        replace(typed_prompt(one, chat, run_spec.is_plain_text), number=number) for number, one in enumerate(typed)
+    ]
+    check_positions(prompts, new_tokens, run_spec.base, run_spec.config.context_length)
     return prompts, chat.stop_ids, framing_ids(chat)
 
 # %% ../../nbs/commands/03_samples.ipynb #89fd1d01
 Request = tuple[list[Prompt], set[int], set[int], Sampling]
 
 
-def sample_request(job: Job, typed: list[Any], sampling: Sampling) -> Request:
+def sample_request(run_spec: RunSpec, typed: list[Any], sampling: Sampling) -> Request:
     """What the ranks need in order to answer `typed`."""
-    return *sample_prompts(job, typed, sampling.max_new_tokens), sampling
+    return *sample_prompts(run_spec, typed, sampling.max_new_tokens), sampling
 
 
-def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[str]:
+def answer_while_training(run_spec: RunSpec, model: PreTrainedModel, request: Request) -> list[str]:
     """The replies to a request. Every rank must call this."""
     prompts, stops, hidden, sampling = request
     if sampling.temperature and sampling.seed is None:  # Without a seed, the ranks would draw different tokens
         sampling = replace(sampling, seed=from_rank_0(random.getrandbits(63)))
-    model = trainer.model
     attention = attention_name(model)
-    tokenizer = load_tokenizer(job.tokenizer_folder or job.base.checkpoint.folder, job.base.checkpoint.folder)
-    engine = Engine(model, tokenizer, stops, trainer.settings, is_sharded=rank_count() > 1, hidden=hidden)
+    tokenizer = load_tokenizer(
+        run_spec.tokenizer_folder or run_spec.base.checkpoint.folder, run_spec.base.checkpoint.folder
+    )
+    engine = Engine(model, tokenizer, stops, run_spec.settings, is_sharded=rank_count() > 1, hidden=hidden)
     # A batch has at most the tokens of a micro-batch, since the plan has made room for that many
     longest = max(len(prompt.ids) for prompt in prompts) + sampling.max_new_tokens
-    size = max(1, trainer.settings.tokens_per_pass // longest)
+    size = max(1, run_spec.settings.tokens_per_pass // longest)
     heartbeat(phase="evaluate")
     set_dropout(model, False)
     if is_packed(model):
@@ -68,16 +72,17 @@ def answer_while_training(job: Job, trainer: Trainer, request: Request) -> list[
         set_attention(model, attention)
 
 # %% ../../nbs/commands/03_samples.ipynb #2dcd9aa7
-def sampler(job: Job, trainer: Trainer, schedule: Schedule, folder: RunFolder) -> Callback:
+def sampler(run_spec: RunSpec, model: PreTrainedModel, folder: RunFolder) -> Callback:
     """A callback that answers `sample_prompts` every `eval_steps` steps, and at the end."""
-    typed = list(job.config.sample_prompts or ())
-    sampling = Sampling(job.config.sample_tokens)
+    typed = list(run_spec.config.sample_prompts or ())
+    sampling = Sampling(run_spec.config.sample_tokens)
+    steps = run_spec.schedule().steps
 
     def sample(event: Event) -> None:
-        if not (typed and event.kind == "step" and is_eval_step(event.step, schedule.steps, job.config)):
+        if not (typed and event.kind == "step" and is_eval_step(event.step, steps, run_spec.config)):
             return
-        request = from_rank_0(sample_request(job, typed, sampling) if this_rank() == 0 else None)
-        replies = answer_while_training(job, trainer, request)
+        request = from_rank_0(sample_request(run_spec, typed, sampling) if this_rank() == 0 else None)
+        replies = answer_while_training(run_spec, model, request)
         if this_rank() == 0:
             for prompt, reply in zip(typed, replies, strict=True):
                 append_record(folder.samples, {"step": event.step, "prompt": prompt, "reply": reply})

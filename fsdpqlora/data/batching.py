@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ..config import Config
-from .masks import Row
 from ..devices import to_device
+from ..example import TokenSequence
 
 # %% ../../nbs/data/19_batching.ipynb #80c32813
 @lru_cache(maxsize=1)
@@ -118,7 +118,7 @@ def _end_to_end(arrays: Sequence[np.ndarray], widths: list[int]) -> np.ndarray:
 
 
 def collate(
-    rows: Sequence[Row],
+    rows: Sequence[TokenSequence],
     packed: bool = True,
     device: str = "cpu",
     shared: Sequence[int] = (),  # For each packed sequence, how many first tokens it shares with the one before

@@ -33,7 +33,6 @@ from .examples import Placed, Tally, dummy_examples, examples_of
 from .folders import file_notes
 from .images import Vision, image_root
 from .layouts import known_columns
-from .preferences import asks_of, wanted_kind
 from .sources import is_dummy, is_path, parts_of, read_examples
 from .tokenizer import chat_options
 from ..errors import Refused, user_path
@@ -44,9 +43,9 @@ from ..machine import home
 def _file_names(config: Config) -> list[str]:
     """The files that a corpus for this run has, besides its audit."""
     names = list(FILES)
-    if wanted_kind(config) == "labels" or "row" in asks_of(config.loss):
+    if config.row_kind == "labels" or "row" in config.loss_asks:
         names.append("columns")
-    if wanted_kind(config) == "pairs":
+    if config.row_kind == "pairs":
         names.append("cuts")
     return names
 
@@ -124,7 +123,7 @@ def _write_unless_cached(path: Path, examples: Iterable[Placed], tally: Tally, c
 def _hash_options(key: xxhash.xxh3_128, config: Config) -> None:
     masking = CORPUS_FORMAT, MASK_RULES, config.context_length, config.train_on_prompt, config.train_on
     key.update(repr(masking).encode())
-    key.update(repr((wanted_kind(config), "row" in asks_of(config.loss))).encode())
+    key.update(repr((config.row_kind, "row" in config.loss_asks)).encode())
 
 
 def _hash_tokenizer(key: xxhash.xxh3_128, tokenizer: Any, config: Config, vision: Vision | None) -> None:

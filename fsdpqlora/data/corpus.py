@@ -17,8 +17,8 @@ import numpy as np
 import xxhash
 
 from ..config import Config
-from .masks import Row
 from ..errors import Damaged, Refused
+from ..example import TokenSequence
 from ..folder import file_digest, read_versioned
 
 # %% ../../nbs/data/17_corpus.ipynb #3256f596
@@ -51,14 +51,14 @@ class Corpus:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Row:
+    def __getitem__(self, index: int) -> TokenSequence:
         start, stop = self.rows[index, :2]
         return self.ids[start:stop], self.trained[start:stop]
 
     def __reduce__(self) -> tuple:
         return type(self), (self.path, self.selection)
 
-    def sides(self, index: int) -> list[Row]:
+    def sides(self, index: int) -> list[TokenSequence]:
         """An example's one sequence, or the two of a pair."""
         ids, trained = self[index]
         if self.cuts is None:

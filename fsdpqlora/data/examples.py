@@ -22,12 +22,13 @@ from .escaping import encode, escaped, unescaped
 from .formatted import as_formatted, formatted_system
 from .images import Vision, image_root
 from .layouts import ParsedRow
-from .masks import ChatFormat, Masked, Rendering, Row, is_clean_seam, is_reply, tokenize
-from .preferences import fitted_pair, wanted_kind
+from .masks import ChatFormat, Masked, Rendering, is_clean_seam, is_reply, tokenize
+from .preferences import fitted_pair
 from .processors import expanded
 from .repairs import SPOILING
 from .sources import Sourced, read_examples
 from ..errors import Refused
+from ..example import TokenSequence
 
 # %% ../../nbs/data/22_examples.ipynb #6a0ddfe3
 def _system_prompt(example: ParsedRow, chat: ChatFormat) -> str | None:
@@ -91,7 +92,7 @@ class Tally:
 _NOTHING = "dropped: nothing to learn (no reply, or an empty one)"
 
 
-def _fitted(row: Row, source: Sourced, context: int, tally: Tally) -> Iterator[Row]:
+def _fitted(row: TokenSequence, source: Sourced, context: int, tally: Tally) -> Iterator[TokenSequence]:
     ids, trained = row
     if not trained.any():
         tally.note(_NOTHING, source)
@@ -201,7 +202,7 @@ def _batches(sources: Iterable[Sourced]) -> Iterator[list[Sourced]]:
 class Placed(NamedTuple):
     """An example, and what is kept beside its tokens."""
 
-    row: Row
+    row: TokenSequence
     place: str
     number: int
     images: Sequence[str] = ()
@@ -229,9 +230,7 @@ def _whole_images(item: Sourced, positions: np.ndarray, counts: list[int], conte
     """The context that cuts no image in two, and the images within it. The image tokens are at `positions`."""
     bounds = np.cumsum([0, *counts])  # Where each image starts and the last ends, among the image tokens
     if len(positions) != bounds[-1]:
-        raise Refused(
-            f"In {item.place} {item.number}, the text has an image token with no picture. Remove or reword it."
-        )
+        raise Refused(f"In {item.place} {item.number}, the text has an image token with no image. Remove or reword it.")
     last_positions = positions[bounds[1:] - 1]
     n_whole = int((last_positions < context).sum())
     if n_whole < len(counts):
@@ -239,7 +238,7 @@ def _whole_images(item: Sourced, positions: np.ndarray, counts: list[int], conte
     return context, item.example.images[:n_whole]
 
 # %% ../../nbs/data/22_examples.ipynb #6e7f9346
-def _given_tokens(tokens: tuple[list[int], list[bool]], train_on_prompt: bool) -> Row:
+def _given_tokens(tokens: tuple[list[int], list[bool]], train_on_prompt: bool) -> TokenSequence:
     """The sequence of a row that came tokenized."""
     ids = np.array(tokens[0], np.int32)
     trained = np.array(tokens[1], bool) | train_on_prompt
@@ -319,7 +318,7 @@ def _sides_of(source: Any, config: Config, tokenizer: Any, tally: Tally, day: da
         yield item, sides
 
 # %% ../../nbs/data/22_examples.ipynb #0c795b13
-def _count_trained(sides: list[Row]) -> int:
+def _count_trained(sides: list[TokenSequence]) -> int:
     return sum(int(trained.sum()) for _, trained in sides)
 
 
@@ -357,7 +356,7 @@ def examples_of(
     source: Any, config: Config, tokenizer: Any, tally: Tally, vision: Vision | None, day: date
 ) -> Iterator[Placed]:
     """The examples of `source`, made as they are asked for."""
-    kind = wanted_kind(config)
+    kind = config.row_kind
     if kind == "plain":
         return _tokenized(source, config, tokenizer, tally, vision, day)
     sides = _sides_of(source, config, tokenizer, tally, day)
@@ -369,7 +368,7 @@ def dummy_examples(config: Config, vocabulary: int, tally: Tally) -> Iterator[Pl
     """Random tokens that fill the context, in the kind of row that the objective wants."""
     generator = np.random.default_rng(0)
     length = int(config.context_length)
-    is_pair = wanted_kind(config) == "pairs"
+    is_pair = config.row_kind == "pairs"
     tally.read = config.dataset_samples or 512
     tally.lengths[length] = tally.read
     for number in range(1, tally.read + 1):

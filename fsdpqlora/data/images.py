@@ -70,7 +70,7 @@ def image_path(image: Any, root: Path) -> str:
         Image.open(root / str(image)).close()
     except (OSError, ValueError, Image.DecompressionBombError):
         raise Refused(
-            f"{str(image)[:200]} is not a picture that can be read from {root}. Check it and --image_folder; "
+            f"{str(image)[:200]} is not an image that can be read from {root}. Check it and --image_folder; "
             "we fetch no web address."
         ) from None
     return str(image)

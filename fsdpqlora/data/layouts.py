@@ -395,7 +395,7 @@ def _mark_images(messages: list[Message], count: int) -> None:
         user_turns[0]["content"] = (IMAGE + "\n") * count + user_turns[0]["content"]
     # In a row with no images, an <image> inside a line is taken to be HTML
     elif marks != count and (count or any(IMAGE in turn["content"].splitlines() for turn in messages)):
-        raise Refused(f"there are {count} pictures and {marks} {IMAGE} marks. Give one mark for each picture.")
+        raise Refused(f"there are {count} images and {marks} {IMAGE} marks. Give one mark for each image.")
 
 
 def _listed_images(cells: dict[str, Any]) -> list:
@@ -457,7 +457,7 @@ def parse_row(
     unused = [column for column in cells if column not in layout.values() and as_text(cells[column])]
     if "text" in parts or "input_ids" in parts:
         if read.images or (sees_images and IMAGE in as_text(parts.get("text")).splitlines()):
-            raise Refused("a picture needs a prompt and a reply, not plain text. Name those columns.")
+            raise Refused("an image needs a prompt and a reply, not plain text. Name those columns.")
         example = _from_text(as_text(parts["text"])) if "text" in parts else _from_tokens(parts)
         return example, unused
     example = _conversation(parts, config.prompt_template, read)

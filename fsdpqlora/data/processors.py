@@ -47,7 +47,7 @@ def _expansion(folder: Path, size: tuple[int, int]) -> list[int]:
     try:
         return list(processor(text=[processor.image_token], images=[[blank]], add_special_tokens=False).input_ids[0])
     except ValueError as error:
-        raise Refused(f"the model's processor rejects a picture of {size[0]} by {size[1]} ({error}).") from None
+        raise Refused(f"the model's processor rejects an image of {size[0]} by {size[1]} ({error}).") from None
 
 # %% ../../nbs/data/20_processors.ipynb #78e50262
 def _written(content: str, processor: Any, render: Callable[[list[Message]], str]) -> str:
@@ -109,7 +109,7 @@ def expanded(example: Masked, mark: str, expansions: list[str]) -> Masked:
     """An example with each of its marks replaced by the next expansion."""
     first, *rest = example.text.split(mark)
     if len(rest) > len(expansions):
-        raise Refused(f"there are {len(expansions)} pictures and {len(rest)} {mark} marks. Give one for each picture.")
+        raise Refused(f"there are {len(expansions)} images and {len(rest)} {mark} marks. Give one for each image.")
 
     def moved(position: int) -> int:
         n_marks_before = example.text.count(mark, 0, position)

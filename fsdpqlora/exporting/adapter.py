@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import Refused
 from ..folder import write_json
-from ..inference.tuned import Tuned
+from ..inference.tuned import TunedModel
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE, adapt, file_name, targeted
 from ..training.checkpoints import trained_tensors
 from ..weights.linear import QuantizedLinear
@@ -30,7 +30,7 @@ _NOT_PLAIN = {
 }
 
 
-def plain_rank(tuned: Tuned, tool: str) -> int:
+def plain_rank(tuned: TunedModel, tool: str) -> int:
     """The largest rank of an adapter that is plain LoRA. Any other is refused."""
     adapter = tuned.base.spec.adapter
     if not adapter:
@@ -41,7 +41,7 @@ def plain_rank(tuned: Tuned, tool: str) -> int:
     return max([adapter["r"], *adapter.get("rank_pattern", {}).values()])
 
 # %% ../../nbs/exporting/02_adapter.ipynb #08be7169
-def write_plain_adapter(tuned: Tuned, folder: Path, rank: int) -> None:
+def write_plain_adapter(tuned: TunedModel, folder: Path, rank: int) -> None:
     """Write the adapter with this rank in every layer, and a scaling of 1."""
     adapter = tuned.base.spec.adapter or {}
     values = tuned.values()

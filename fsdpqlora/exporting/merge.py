@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import Transpose
 
-from ..base.opening import Base
+from ..base.opening import BaseModel
 from ..compat import float32_modules
 from ..data.saving import write_generation_config, write_tokenizer
 from ..errors import Refused
 from ..folder import write_json, written_aside
-from ..inference.tuned import Tuned
+from ..inference.tuned import TunedModel
 from ..kernels.formats import Parts
 from ..kernels.matmul import weight_rows
 from ..model.adapters import Values, adapt, file_name, targeted, targeted_experts
@@ -42,7 +42,7 @@ from ..weights.writer import Specs, in_groups, write_tensors
 class Merger:
     """Makes each tensor of the trained model, in pieces."""
 
-    def __init__(self, base: Base, values: Values, into: str = "dequantized") -> None:
+    def __init__(self, base: BaseModel, values: Values, into: str = "dequantized") -> None:
         self.base = base
         self.values = values
         self.adapter = base.spec.adapter or {}
@@ -327,7 +327,7 @@ def write_model(merger: Merger, tokenizer: Any, folder: Path, dtype: str) -> Non
     write_json(folder / "config.json", config)
 
 
-def write_merged(tuned: Tuned, target: Path, into: str = "dequantized", dtype: str = "bfloat16") -> None:
+def write_merged(tuned: TunedModel, target: Path, into: str = "dequantized", dtype: str = "bfloat16") -> None:
     """Write the trained model to the new folder `target`."""
     merger = Merger(tuned.base, tuned.values(), into)
     heartbeat(phase="merge")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.opening import Base
+from ..base.opening import BaseModel
 from .merge import Merger, saving_order, write_model
 from ..folder import RunFolder
 from ..model.adapters import file_name
@@ -20,7 +20,7 @@ from ..ranks import heartbeat, this_rank, whole
 
 # %% ../../nbs/exporting/01_whole.ipynb #206a367c
 def save_model(
-    base: Base,
+    base: BaseModel,
     parameters: dict[str, Tensor],
     dtype: torch.dtype,
     folder: RunFolder,

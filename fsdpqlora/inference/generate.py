@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ..compat import tree_map_only
 from ..config.settings import Settings
 from ..devices import current_card
-from .tuned import Tuned
+from .tuned import TunedModel
 from ..model.attention import choose_attention
 from ..model.families import find_blocks
 from ..parallel.assembly import mapped_model
@@ -26,9 +26,9 @@ from ..parallel.policy import Placement, stream_blocks
 from ..ranks import heartbeat
 
 # %% ../../nbs/inference/01_generate.ipynb #c4031c33
-def block_cards(n_blocks: int, room: list[int]) -> list[int | None]:
+def block_cards(n_blocks: int, blocks_per_card: list[int]) -> list[int | None]:
     """Each block's card, given how many blocks fit on each. `None` is a block that stays in the store."""
-    resident = [card for card, count in enumerate(room) for _ in range(count)][:n_blocks]
+    resident = [card for card, count in enumerate(blocks_per_card) for _ in range(count)][:n_blocks]
     return [None] * (n_blocks - len(resident)) + [*resident]
 
 
@@ -56,8 +56,8 @@ def _cross_cards(blocks: list[nn.Module], devices: list[torch.device], via_host:
     blocks[-1].register_forward_hook(lambda _, args, output: _moved(output, current_card(), via_host))
 
 
-def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> PreTrainedModel:
-    """The whole model in this process. `room` says how many blocks fit on each GPU, and is empty on a CPU."""
+def load_for_generation(tuned: TunedModel, settings: Settings, blocks_per_card: list[int]) -> PreTrainedModel:
+    """The whole model in this process. On a CPU, `blocks_per_card` is empty."""
     store = tuned.base.store(settings.device)
     values = tuned.values()
     placed = set[nn.Module]()
@@ -66,8 +66,8 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
     model = mapped_model(store, tuned.base.spec, replace(settings, offloaded_blocks=1), values)
     choose_attention(model, packed=False)
     blocks = find_blocks(model)
-    first = current_card() if room else torch.device("cpu")
-    cards = block_cards(len(blocks), room)
+    first = current_card() if blocks_per_card else torch.device("cpu")
+    cards = block_cards(len(blocks), blocks_per_card)
     devices = [torch.device("cuda", card) if card else first for card in cards]
     for (name, block), card, device in zip(blocks.items(), cards, devices, strict=True):
         Placement(values, device, placed=placed).place(block, name, offload=card is None)
@@ -75,8 +75,8 @@ def load_for_generation(tuned: Tuned, settings: Settings, room: list[int]) -> Pr
     Placement(values, first, placed=placed).place(model, "")
     if any(cards):  # Some block is on a card other than the first
         _cross_cards(list(blocks.values()), devices, via_host="peer" in settings.plain_paths)
-    choose_matmuls(model, settings, few_tokens=bool(room))
-    follow_blocks(list(blocks.values()), on_cpu=not room, with_experts=False)
-    n_streamed = max(0, len(blocks) - sum(room))
+    choose_matmuls(model, settings, few_tokens=bool(blocks_per_card))
+    follow_blocks(list(blocks.values()), on_cpu=not blocks_per_card, with_experts=False)
+    n_streamed = max(0, len(blocks) - sum(blocks_per_card))
     stream_blocks(list(blocks.values())[:n_streamed], settings, first, with_experts=False)
     return model

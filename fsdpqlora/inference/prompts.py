@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.opening import Base
+from ..base.opening import BaseModel
 from ..config import Config
 from ..data.escaping import encode, escaped
 from ..data.formatted import as_formatted
@@ -56,7 +56,7 @@ def typed_prompt(
             "A prompt is a text, or a list of {'role': ..., 'content': ...} turns. Give one that is not empty."
         )
     if image is not None and not vision:
-        raise Refused("This model takes no pictures. Leave out --image.")
+        raise Refused("This model takes no images. Leave out --image.")
     if continues_text and isinstance(prompt, str) and image is None and not tools:
         return Prompt(chat.tokenizer(prompt).input_ids)
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -64,7 +64,7 @@ def typed_prompt(
     return conversation_prompt(example, chat, vision, Path.cwd())
 
 # %% ../../nbs/inference/04_prompts.ipynb #4a6aebfe
-def check_positions(prompts: list[Prompt], new_tokens: int, base: Base, tuned_on: Any = None) -> None:
+def check_positions(prompts: list[Prompt], new_tokens: int, base: BaseModel, tuned_on: Any = None) -> None:
     """Refuse prompts that leave no room for their replies. `tuned_on` is the context of training."""
     longest = max(len(prompt.ids) for prompt in prompts)
     if base.positions and longest + new_tokens > base.positions:

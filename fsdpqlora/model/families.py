@@ -30,7 +30,7 @@ class Family:
     auto_class: Any = AutoModelForCausalLM
     towers: tuple[str, ...] = ()  # The names of its vision or audio towers, which stay frozen and are not quantized
     projector: str = ""  # The module that maps the tower's output to the decoder's width
-    pictures: str = ""  # Its kind of vision tower, if we can train it on images
+    image_inputs: str = ""  # Its kind of vision tower, if we can train it on images
     may_pack: bool = True  # If false, its examples are padded even though `can_pack` sees no obstacle
     may_batch: bool = True  # If false, it generates for one prompt at a time
     unquantized: tuple[str, ...] = ()  # Linears whose `.weight` the model reads, which stay frozen as they are
@@ -52,10 +52,10 @@ _GEMMA_TOWERS = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
 _GEMMA = {"lookups": ("embed_tokens_per_layer",), "unquantized": ("correction_coefs", "prediction_coefs")}
 _QWEN: dict[str, Any] = {"lookups": ("ngram_embedding",)}
 _FAMILIES = {
-    "llava": _with_towers("vision_tower", projector=_PROJECTOR, pictures="llava"),
-    "gemma3": _with_towers("vision_tower", projector=_PROJECTOR, pictures="gemma3"),
-    "mistral3": _with_towers("vision_tower", projector=_PROJECTOR, pictures="pixtral"),
-    "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe": _with_towers("visual", pictures="qwen"),
+    "llava": _with_towers("vision_tower", projector=_PROJECTOR, image_inputs="llava"),
+    "gemma3": _with_towers("vision_tower", projector=_PROJECTOR, image_inputs="gemma3"),
+    "mistral3": _with_towers("vision_tower", projector=_PROJECTOR, image_inputs="pixtral"),
+    "qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe": _with_towers("visual", image_inputs="qwen"),
     "qwen4 qwen4_moe qwen4_exp": _with_towers("visual", **_QWEN),
     "qwen4_text qwen4_moe_text qwen4_exp_text": Family(**_QWEN),
     "gemma3n": _with_towers("vision_tower", "audio_tower", **_GEMMA),  # Text needs its embed_vision and embed_audio
@@ -98,12 +98,12 @@ def overflows_fp16(config: Any) -> bool:
 
 def sees_images(config: Any) -> bool:
     """Whether we can train the model on images. Any other model that has a tower is trained on text alone."""
-    return bool(family_of(config).pictures)
+    return bool(family_of(config).image_inputs)
 
 
 def trains_projector(config: Any) -> bool:
     """Whether the projector is trained beside an adapter, as LLaVA's recipe has it."""
-    return family_of(config).pictures == "llava"
+    return family_of(config).image_inputs == "llava"
 
 
 def in_tower(name: str) -> bool:

@@ -238,6 +238,7 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
         strategy=config.sharding_strategy,
         nodes=config.num_nodes or 1,
         compile=config.compile is True and _can_compile(work, config, resources),
+        packed=work.size.packed,
         plain_paths=resources.check.turned_off(config),
     )
     for source in _sources(work, config, resources):

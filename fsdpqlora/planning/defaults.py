@@ -16,9 +16,7 @@ from ..config import Config
 from ..config.groups import LONGEST_CONTEXT
 from ..data.batching import make_schedule
 from ..data.corpus import Corpus
-from ..data.preferences import asks_of, wanted_kind
 from ..data.sources import Part, first_row, is_dummy, is_path, parts_of
-from ..training.losses import loss_of
 
 # %% ../../nbs/planning/08_defaults.ipynb #935b1c03
 DUMMY_CONTEXT = 512
@@ -67,7 +65,7 @@ def default_rate(
     config: Config, model: Any, examples_per_step: int, steps: int, labels_per_example: float = 0
 ) -> float:
     """The learning rate, to two significant figures."""
-    is_preference = wanted_kind(config) != "plain"
+    is_preference = config.row_kind != "plain"
     rate = _rate_for_width(model)
     if steps < 100:
         rate *= 1.5
@@ -93,7 +91,7 @@ def objective_defaults(config: Config, labels: dict[str, int]) -> dict[str, floa
     if is_uneven and config.desirable_weight == config.undesirable_weight == "auto":
         rarer = "desirable_weight" if good < bad else "undesirable_weight"
         values[rarer] = round(max(good, bad) / min(good, bad), 2)
-    asked = asks_of(loss_of(config))
+    asked = config.loss_asks
     return {name: value for name, value in values.items() if name in asked and getattr(config, name) == "auto"}
 
 # %% ../../nbs/planning/08_defaults.ipynb #6d9a53be

@@ -124,7 +124,7 @@ def _activations(work: Workload, settings: Settings) -> float:
         kv_cache = work.cached_tokens * size.blocks * size.cached * width
         return temporary + kept_bytes(work, settings) + kv_cache
 
-    temporary += tokens * size.picture * width
+    temporary += tokens * size.vision_states * width
     if settings.mlp_tile:
         temporary += tile * 4 * size.mlp * width
     # The backward pass starts with the last block, which needs no more memory if it has kept everything.

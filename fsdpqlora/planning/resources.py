@@ -61,7 +61,7 @@ def _host(config: Config, for_real: bool) -> Limit:
 
 # %% ../../nbs/planning/07_resources.ipynb #991ef338
 def find_resources(config: Config, for_real: bool = True) -> Resources:
-    """What the job may use."""
+    """What the run may use."""
     if for_real and config.gpus:
         raise Refused("--gpus describes another machine to `plan`. To use fewer cards, set --world_size.")
     if config.gpus and config.device == "cpu":

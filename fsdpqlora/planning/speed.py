@@ -57,7 +57,7 @@ def micro_batches(work: Workload, settings: Settings) -> int:
     """How many micro-batches each rank takes in a step."""
     if settings.streams:
         return math.ceil(max(work.merged_tokens, work.micro_batch_tokens) / settings.tokens_per_pass)
-    return work.passes * math.ceil(work.micro_batch_tokens / settings.tokens_per_pass)
+    return work.micro_batches * math.ceil(work.micro_batch_tokens / settings.tokens_per_pass)
 
 
 def is_one_graph(work: Workload, settings: Settings, gpu: Gpu | None) -> bool:

@@ -64,6 +64,10 @@ class SimulatedMachine:
 
     folder: Path
 
+    def peak_of(self, pid: int, card: int) -> int:
+        """The most bytes that one process has held on one card."""
+        return int((self.folder / f"{pid}-{card}.peak").read_text())
+
     def take_peak(self) -> int:
         """The most bytes that a process has held on a card, since this was last called."""
         files = list(self.folder.glob("*.peak"))

@@ -19,7 +19,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -319,64 +319,55 @@ def _try(folder: RunFolder, task: int, launch_spec: LaunchSpec, peaks: dict[str,
         return outcome
 
 
-def supervise(folder: RunFolder, launch_spec: LaunchSpec, tasks: list[int]) -> None:
-    """Run the tasks, going on to the next only after a CUDA out-of-memory, and record the outcome."""
+def supervise(folder: RunFolder, launch_spec: LaunchSpec, task: int) -> None:
+    """Run the task and record the outcome. After a CUDA out-of-memory, try again if the record has leaner settings."""
     peaks = {"host_gib": 0.0, "device_gib": 0.0}
-    outcome: dict[str, Any] = {}
-    for task in tasks:
-        if outcome:
-            folder.notify("The GPU ran out of memory. Trying once more, with the leanest settings.")
-            record = folder.read()
-            if leaner := record.get("retry_settings"):
-                folder.update(plan=record["plan"] | {"settings": leaner})
+    outcome = _try(folder, task, launch_spec, peaks)
+    record = folder.read() if outcome.get("diagnosis", {}).get("cause") == "cuda_memory" else {}
+    leaner = record.get("retry_settings")
+    if leaner:
+        folder.notify("The GPU ran out of memory. Trying once more, with the leanest settings.")
+        folder.update(plan=record["plan"] | {"settings": leaner})
         outcome = _try(folder, task, launch_spec, peaks)
-        if outcome.get("diagnosis", {}).get("cause") != "cuda_memory":
-            break
     (folder.logs / "reserve").unlink(missing_ok=True)
     for unfinished in (folder.checkpoints / "unfinished", folder.path / ".unfinished"):
         remove(unfinished)
-    folder.update(**outcome, measured=peaks, retried=task != tasks[0])
+    folder.update(**outcome, measured=peaks, retried=bool(leaner))
     if folder.metrics.exists():
         save_dashboard(folder)
     put_back(folder, outcome)  # If this run replaced another and took no step, the other is restored
 
 
 def main() -> None:
-    """Supervise: `FOLDER LAUNCH_SPEC TASK...`, where each task is an open file."""
+    """Supervise: `FOLDER LAUNCH_SPEC TASK`, where the task is an open file."""
     folder = RunFolder(sys.argv[1])
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: folder.request_stop(signal.Signals(number).name))
-    supervise(folder, LaunchSpec(**json.loads(sys.argv[2])), list(map(int, sys.argv[3:])))
+    supervise(folder, LaunchSpec(**json.loads(sys.argv[2])), int(sys.argv[3]))
 
 # %% ../../nbs/supervision/07_supervisor.ipynb #6f8e9cd9
 Task = Callable[[RunFolder], Any]  # Runs on every rank; rank 0's result is kept, and must be JSON
 
 
-def start_supervisor(
-    folder: RunFolder, lock: IO[str], tasks: Sequence[Task], launch_spec: LaunchSpec, **record: Any
-) -> None:
-    """Start `tasks[0]` in the background. Later tasks are leaner ways to do the same."""
+def start_supervisor(folder: RunFolder, lock: IO[str], task: Task, launch_spec: LaunchSpec, **record: Any) -> None:
+    """Start `task` in the background."""
     folder.logs.mkdir(exist_ok=True)
     old_tasks = folder.logs.glob("task[0-9].pickle")  # An earlier release's killed run left these, with any secrets
     for stale in (folder.notices, *old_tasks, *folder.logs.glob("rank[0-9]*.status")):
         stale.unlink(missing_ok=True)
-    with ExitStack() as stack:
-        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in tasks]
-        for task, file in zip(tasks, files, strict=True):
-            cloudpickle.dump(task, file)
-            file.flush()
+    with tempfile.TemporaryFile() as pickled, (folder.logs / "supervisor.log").open("a") as log:
+        cloudpickle.dump(task, pickled)
+        pickled.flush()
         folder.update(**record, state="running", diagnosis=None, result=None, cut_short=False)
-        inherited = [file.fileno() for file in files]
-        function = tasks[0].func if isinstance(tasks[0], partial) else tasks[0]
+        function = task.func if isinstance(task, partial) else task
         module = function.__module__ if function.__module__.startswith("fsdpqlora.") else ""
         described = json.dumps(asdict(replace(launch_spec, task_module=module)))
-        log = stack.enter_context((folder.logs / "supervisor.log").open("a"))
         process = subprocess.Popen(
-            python_command("fsdpqlora.supervision.supervisor", folder.path, described, *inherited),
+            python_command("fsdpqlora.supervision.supervisor", folder.path, described, pickled.fileno()),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[lock.fileno(), *inherited],
+            pass_fds=[lock.fileno(), pickled.fileno()],
             start_new_session=True,
         )
     (folder.logs / "supervisor.pid").write_text(str(process.pid))

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.opening import Base, open_base
+from ..base.opening import BaseModel, open_base
 from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
 from ..inference.engine import Engine, Prompt
 from ..inference.generate import load_for_generation
-from ..inference.tuned import Tuned, open_tuned
+from ..inference.tuned import TunedModel, open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..parallel.assembly import assemble
 from ..ranks import compute_dtype
@@ -29,7 +29,7 @@ from .sandbox import scratch
 from ..training.loss import is_packed, summed_loss
 
 # %% ../../nbs/testing/11_cards.ipynb #49c39b46
-def with_random_adapter(folder: Path) -> tuple[Base, Tuned]:
+def with_random_adapter(folder: Path) -> tuple[BaseModel, TunedModel]:
     """A model to train, and the same model with its first adapter saved."""
     base = open_base(Config(str(folder), lora_rank=4))
     model = assemble(base.store(), base.spec, random_values, Settings(), base.size.packed)
@@ -39,13 +39,13 @@ def with_random_adapter(folder: Path) -> tuple[Base, Tuned]:
     return base, open_tuned(adapter)
 
 
-def streamed_settings(base: Base, precision: str = "fp32") -> Settings:
+def streamed_settings(base: BaseModel, precision: str = "fp32") -> Settings:
     """One card, with every block streamed and checkpointed, and its activations offloaded."""
     blocks = base.size.blocks
     return Settings("cuda", 1, precision, 64, blocks, blocks, offload_activations=True, weight_source="streamed")
 
 
-def step_gradients(base: Base, settings: Settings) -> Tensor:
+def step_gradients(base: BaseModel, settings: Settings) -> Tensor:
     """The loss and all gradients of two micro-batches, flat and on the host."""
     model = assemble(base.store(), base.spec, random_values, settings, base.size.packed)
     generator, losses = np.random.default_rng(0), []
@@ -57,11 +57,11 @@ def step_gradients(base: Base, settings: Settings) -> Tensor:
     return torch.cat([tensor.flatten().cpu() for tensor in (*losses, *gradients)])
 
 
-def generated(tuned: Tuned, settings: Settings, room: list[int], sampling: Sampling) -> list[list[int]]:
+def generated(tuned: TunedModel, settings: Settings, blocks_per_card: list[int], sampling: Sampling) -> list[list[int]]:
     """The tokens of replies to two prompts in a batch, and to one alone."""
-    streamed = tuned.base.size.blocks - sum(room) if room else 0
+    streamed = tuned.base.size.blocks - sum(blocks_per_card) if blocks_per_card else 0
     settings = replace(settings, offloaded_blocks=streamed, weight_source="streamed")
-    engine = Engine(load_for_generation(tuned, settings, room), None, set(), settings)
+    engine = Engine(load_for_generation(tuned, settings, blocks_per_card), None, set(), settings)
     prompts = [Prompt(list(range(2, length))) for length in (12, 7)]
     with torch.inference_mode():
         return engine.tokens(prompts, sampling) + engine.tokens(prompts[:1], sampling)
@@ -71,8 +71,8 @@ def beside_cpu(folder: Path) -> dict[str, Any]:
     """In float32: a streamed step's error, and whether replies are the CPU's when the last block is on another card."""
     base, tuned = with_random_adapter(folder)
     expected, found = step_gradients(base, Settings()), step_gradients(base, streamed_settings(base))
-    room = [int(base.size.blocks > 2), 1]
-    replies = generated(tuned, Settings("cuda"), room, Sampling(3))
+    blocks_per_card = [int(base.size.blocks > 2), 1]
+    replies = generated(tuned, Settings("cuda"), blocks_per_card, Sampling(3))
     return {
         "error": ((found - expected).norm() / expected.norm()).item(),
         "same replies": replies == generated(tuned, Settings(), [], Sampling(3)),

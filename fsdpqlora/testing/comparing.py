@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..base.opening import Base, open_base
+from ..base.opening import BaseModel, open_base
 from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
@@ -34,7 +34,7 @@ from ..training.emulation import fastest_matmuls
 from ..training.loss import is_packed, summed_loss
 
 # %% ../../nbs/testing/08_comparing.ipynb #eb96a81f
-def rounded_stock(base: Base, adapter: Path) -> Any:
+def rounded_stock(base: BaseModel, adapter: Path) -> Any:
     """The stock model with PEFT's adapter, and with NF4's values wherever `base` has codes."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
     from peft import PeftModel
@@ -98,7 +98,7 @@ def saved_by_blocks(model: Any, lengths: list[int], dtype: torch.dtype) -> list[
     return [sum(own.values()) for own in saved.values()]
 
 
-def forecast_ratios(base: Base, precision: str, length: int = 200) -> list[float]:
+def forecast_ratios(base: BaseModel, precision: str, length: int = 200) -> list[float]:
     """For each block after the first, the forecast of what it saves over what it does save."""
     settings, work = Settings(precision=precision, tokens_per_pass=2 * length), Workload(base.size, 4, length)
     model = assemble(base.store(), base.spec, random_values, settings, base.size.packed)

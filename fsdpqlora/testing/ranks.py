@@ -78,12 +78,12 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
 def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
     """Within this, runs and commands do their real task on `on_ranks` or `in_place`, quietly."""
 
-    def start(folder: Any, lock: Any, tasks: Any, launch_spec: Any, **record: Any) -> None:
+    def start(folder: Any, lock: Any, task: Any, launch_spec: Any, **record: Any) -> None:
         folder.logs.mkdir(exist_ok=True)
         folder.notices.unlink(missing_ok=True)
         folder.update(**record, state="running")
         try:
-            result = tasks[0](folder) if in_place else on_ranks(launch_spec.world_size, partial(tasks[0], folder))[0]
+            result = task(folder) if in_place else on_ranks(launch_spec.world_size, partial(task, folder))[0]
         except (OSError, Explained) as error:  # Only `in_place` lets these through
             diagnosis = diagnose(Evidence(0, error=error_report(error)))
             folder.update(state="failed", diagnosis=diagnosis)

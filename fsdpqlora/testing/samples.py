@@ -138,20 +138,20 @@ COLOURS = ("red", "green", "blue", "yellow")
 
 
 def colour_image(colour: str, path: Path, seed: int) -> Path:
-    """A noisy picture of one colour."""
+    """A noisy image of one colour."""
     noise = np.random.default_rng(seed).normal(0, 25, (30 + seed % 9, 36, 3))
     Image.fromarray((noise + ImageColor.getrgb(colour)).clip(0, 255).astype(np.uint8)).save(path)
     return path
 
 
 def colour_rows(count: int) -> Path:
-    """A file in LLaVA's own layout, with its pictures beside it. Every third row has no picture."""
+    """A file in LLaVA's own layout, with its images beside it. Every third row has no image."""
     folder, rows = scratch(), []
     for number in range(count):
-        colour, has_picture = COLOURS[number % 4], number % 3 > 0
-        turns = {"human": "<image>\nColour?", "gpt": colour} if has_picture else {"human": "Hi", "gpt": "Hello"}
+        colour, has_image = COLOURS[number % 4], number % 3 > 0
+        turns = {"human": "<image>\nColour?", "gpt": colour} if has_image else {"human": "Hi", "gpt": "Hello"}
         rows.append({"conversations": [{"from": who, "value": text} for who, text in turns.items()]})
-        if has_picture:
+        if has_image:
             rows[-1] |= {"image": colour_image(colour, folder / f"{number}.png", number).name}  # type: ignore[dict-item]
     (folder / "rows.json").write_text(json.dumps(rows))
     return folder / "rows.json"

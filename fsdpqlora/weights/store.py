@@ -441,7 +441,7 @@ def _open_store(path: Path) -> Checkpoint:
     if file is not None:
         raise Damaged(
             f"{file} is missing or damaged, and the model that it was made of is not here. "
-            "Name that model with --model_name, and the store is mended; or copy the store again."
+            "Name that model with --model_name, and the store is rebuilt; or copy the store again."
         )
     return replace(open_checkpoint(path), name=Store(path).manifest["source"])
 
