@@ -21,7 +21,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import fsdpqlora
-from fsdpqlora.commands.background import release
+from fsdpqlora.commands.background import stop_background_command
 from fsdpqlora.machine import cpu_has_bf16
 from fsdpqlora.testing import quietly, scratch, use_scratch_home, write_jsonl
 
@@ -64,7 +64,7 @@ def speed(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         adapter = fsdpqlora.train(
             name, "dummy", context_length=8, max_steps=1, lr=1e-6, lora_rank=16, output_dir=scratch()
         ).path
-    release()
+    stop_background_command()
     (adapter / "run.json").unlink()  # It is then an adapter, which any release reads
     tokenizer, earlier = AutoTokenizer.from_pretrained(name, padding_side="left"), scratch()
     archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "fsdpqlora"], cwd=Path(__file__).parents[1])

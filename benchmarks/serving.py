@@ -18,7 +18,7 @@ from urllib.request import Request, urlopen
 from common import print_machine, print_row
 
 import fsdpqlora
-from fsdpqlora.commands.background import release
+from fsdpqlora.commands.background import stop_background_command
 from fsdpqlora.commands.demo import HELD_OUT, MODEL, demo_rows
 from fsdpqlora.data.masks import ChatFormat
 from fsdpqlora.data.tokenizer import load_tokenizer
@@ -79,7 +79,7 @@ if __name__ == "__main__":
     with quietly():
         run = fsdpqlora.train(MODEL, demo_rows(), output_dir=scratch(), system_prompt='Say "arr".', **options)
         replies = run.generate(CHATS, stream=False, max_new_tokens=60)
-    release()
+    stop_background_command()
     chat = ChatFormat(load_tokenizer(run.path))
     expected = [(reply, "stop", len(chat.prompt_ids(turns))) for reply, turns in zip(replies, CHATS, strict=True)]
     print_row("fsdpqlora", *replies)

@@ -265,7 +265,7 @@ def measure_model(
     mlp = max(n_in for _, n_in in shapes)
     outputs = round(max(use.outputs for use in trial.blocks))
     widest = max(map(max, shapes))
-    if block_experts(model):
+    if block_experts(model):  # A token has a copy for each of its experts: about half of the block's outputs at once
         widest = max(widest, outputs // 2)
     is_dense = all(dense_mlp(block) is not None for block in blocks)
     skips_last_matmul = is_dense and not _needs_last_output(blocks[-1], spec, hidden)

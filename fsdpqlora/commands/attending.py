@@ -9,7 +9,7 @@ __all__ = ['start_and_attend', 'resume_and_attend']
 from pathlib import Path
 from typing import Any
 
-from .background import release
+from .background import stop_background_command
 from .nodes import given_options, is_spare_task, start_follower, with_launcher
 from .resuming import resume_run
 from .starting import start_run
@@ -26,7 +26,7 @@ def _make_way() -> None:
     if is_spare_task():
         say("The first task on this machine starts all of its ranks, so this one has nothing to do.")
         raise SystemExit(0)
-    release()
+    stop_background_command()
 
 
 def _attend(folder: RunFolder, detach: bool) -> RunFolder:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,10 +90,14 @@ def main() -> None:
     path, device, precision, widths, cards, *names = sys.argv[1:]
     file = Path(path)
     base = Settings(device, precision=precision)
-    while _pending(file, names):
-        child = 0 if base.device == "cuda" else os.fork()
+    work = partial(_work_through, file, base, Widths(**json.loads(widths)), int(cards))
+    if base.device == "cuda":  # CUDA does not survive a fork, so after a crash the caller starts a new process
+        work(_pending(file, names))
+        os._exit(0)
+    while _pending(file, names):  # On a CPU a fork saves importing everything again after each crash
+        child = os.fork()
         if child == 0:
-            _work_through(file, base, Widths(**json.loads(widths)), int(cards), _pending(file, names))
+            work(_pending(file, names))
             os._exit(0)
         _, status = os.waitpid(child, 0)
         _note_death(file, names, os.waitstatus_to_exitcode(status))

@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .background import release, run_supervised
+from .background import run_supervised, stop_background_command
 from .checking import self_checked, training_paths
 from fsdpqlora.commands.generate import (
     Client,
@@ -29,6 +29,7 @@ from .hooks import Portable
 from .supervised import launch_spec_that_fits
 from ..config import Config
 from ..config.files import MADE_IN_PYTHON, as_data
+from ..config.losses import LOSSES
 from fsdpqlora.config.options import (
     EVALUATE_OPTIONS,
     OBJECTIVE_OPTIONS,
@@ -81,13 +82,13 @@ def _evaluate_task(tuned: TunedModel, run_spec: RunSpec, folder: RunFolder) -> d
 def _with_run_objective(tuned: TunedModel, config: Config, given: dict[str, Any]) -> Config:
     own = {name: value for name, value in tuned.trained_with.items() if name in ("objective", *OBJECTIVE_OPTIONS)}
     found = with_objective(config)
-    if found.row_kind == "plain" or found.row_kind != Config("any", **own).row_kind:
+    if own.get("objective") not in LOSSES or found.row_kind != Config("any", **own).row_kind:
         return found
     return replace(found, **{name: value for name, value in own.items() if name not in given and not config.loss})
 
 
 def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, Any]:
-    release()
+    stop_background_command()
     tuned = client.tuned
     masks = {"context_length", "train_on_prompt", "train_on"} - given.keys()
     inherited = {name: value for name, value in tuned.trained_with.items() if name in masks}

@@ -21,7 +21,7 @@ import xxhash
 from torch import nn
 from tqdm import tqdm
 
-from .background import release
+from .background import stop_background_command
 from .loaded import replies_of
 from .serving import server_for
 from .supervised import command_config, open_source
@@ -95,7 +95,7 @@ class Client:
         try:
             yield from server.ask(batches, on_text, **request)
         except BaseException:
-            release()  # Otherwise the server would go on with replies that nobody waits for
+            stop_background_command()  # Otherwise the server would go on with replies that nobody waits for
             raise
 
 # %% ../../nbs/commands/15_generate.ipynb #51e135d0

@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from .background import release, run_supervised
+from .background import run_supervised, stop_background_command
 from .hooks import Portable, relayed
 from .nodes import node_launch_spec
 from .supervised import command_config
@@ -39,7 +39,7 @@ _OPTIONS = ["device", "world_size", "host_gib", "hang_seconds"]
 def launch(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
     """What `function(*arguments)` returns on each rank. Only a `hang_seconds` that you give is a limit."""
     config = command_config("none", {"hang_seconds": sys.maxsize} | options, _OPTIONS)
-    release()
+    stop_background_command()
     resources = find_resources(config)
     launch_spec = node_launch_spec(config, resources.device, resources.ranks(config))
     portable = Portable(partial(function, *arguments))

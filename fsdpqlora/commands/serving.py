@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from .background import release, start_supervised
+from .background import start_supervised, stop_background_command
 from .checking import generation_paths, self_checked
 from .supervised import build_ahead, launch_spec_that_fits
 from ..config import Config
@@ -146,7 +146,7 @@ def server_for(tuned: TunedModel, config: Config, rows: int, least: int, tokens:
     for server in _servers:
         if server.key == key and server.folder.is_live() and (config.force or server.layout.holds(least, tokens)):
             return server
-    release()
+    stop_background_command()
     resources = find_resources(config)
     layout = choose_layout(tuned.base, config, resources, rows, least, max(512 // least, tokens))
     if layout.holds(least, tokens):

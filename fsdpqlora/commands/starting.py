@@ -23,6 +23,7 @@ from .samples import sample_prompts
 from .worker import training_task
 from ..config import Config
 from ..config.files import as_data, is_mix, options_text
+from ..config.losses import asks_of
 from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
 from ..data.corpus import KEPT_IMAGES, MASK_RULES, Corpus
 from ..data.images import image_root
@@ -203,7 +204,7 @@ def _portable_functions(config: Config, folder: RunFolder) -> dict[str, Any]:
     callbacks = list(map(Portable, config.callbacks or ()))
     described = None
     if loss:
-        described = {"name": name_of(loss), "asks": sorted(config.loss_asks), "code": code_digest(config.loss)}
+        described = {"name": name_of(loss), "asks": sorted(asks_of(loss)), "code": code_digest(config.loss)}
     folder.update(loss=described, callbacks=list(map(name_of, callbacks)))
     return {"loss": loss, "callbacks": callbacks}
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..base.opening import BaseModel, open_base
-from .background import release, run_supervised
+from .background import run_supervised, stop_background_command
 from ..config import Config, make_config
 from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS
 from ..config.settings import Settings
@@ -84,7 +84,7 @@ def _quantize_task(base: BaseModel, device: str, folder: RunFolder) -> None:
 def build_ahead(base: BaseModel, config: Config) -> Path:
     """The model's store, built if it is not whole."""
     if not base.has_store():
-        release()
+        stop_background_command()
         resources = find_resources(config)
         cpu_ranks = config.world_size if config.world_size > 0 else min(8, resources.cores)
         ranks = len(resources.gpus) or cpu_ranks

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .attending import resume_and_attend, start_and_attend
-from .background import release
+from .background import stop_background_command
 from .run import Run
 from ..config import Config, make_config
 from fsdpqlora.config.options import (
@@ -31,7 +31,7 @@ from ..planning.resources import find_resources, with_known_check
 def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Plan:
     """What `train` would need, on this machine or on one described by `gpus`, `host_gib` and `disk_gib`."""
     config = make_config(model_name, dataset, **options)
-    release()
+    stop_background_command()
     resources = find_resources(config, for_real=False)
     run_spec = prepare(config, for_real=False, ranks=resources.ranks(config))
     return make_plan(run_spec, with_known_check(resources, config, run_spec.base.size))

@@ -30,7 +30,7 @@ from fsdpqlora.config.groups import (
     RunOptions,
     ValidationOptions,
 )
-from .losses import LOSSES, asks_of, wanted_rows
+from .losses import LOSSES, asks_with_inputs, wanted_rows
 from .values import check_limits, names_of, parse_fields, parse_value, refusing_unknown, require_known
 from ..errors import Refused, user_path
 
@@ -83,8 +83,8 @@ class Config(
 
     @property
     def loss_asks(self) -> set[str]:
-        """The names of that function's parameters."""
-        return asks_of(self.loss_function)
+        """The names that this function asks for, itself or through its inputs."""
+        return asks_with_inputs(self.loss_function)
 
     @property
     def row_kind(self) -> str:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Result', 'Scorer', 'INPUTS', 'LOSSES', 'logsigmoid', 'dpo', 'ipo', 'simpo', 'orpo', 'kto', 'LossOptions', 'asks_of',
-           'wanted_rows']
+           'asks_with_inputs', 'wanted_rows']
 
 # %% ../../nbs/config/02_losses.ipynb #e67bebec
 import inspect
@@ -124,7 +124,7 @@ class LossOptions:
 Scorer = Callable[[list[Example]], list[np.ndarray]]  # For each example, the log-probabilities of its trained tokens
 
 
-def _mean_tokens(examples: list[Example], score: Scorer) -> list[float]:
+def _mean_tokens(examples: list[Example]) -> list[float]:
     mean = float(np.mean([example.label_counts[0] for example in examples]))
     return [mean] * len(examples)
 
@@ -136,11 +136,11 @@ def _kl_estimate(examples: list[Example], score: Scorer) -> list[float]:
     return [max(0.0, float(np.mean(gains)))] * len(examples)
 
 
-def _labels(examples: list[Example], score: Scorer) -> list[bool]:
+def _labels(examples: list[Example]) -> list[bool]:
     return [example.columns["label"] for example in examples]
 
 
-INPUTS: dict[str, Callable[[list[Example], Scorer], list[Any]]] = {
+INPUTS: dict[str, Callable[..., list[Any]]] = {
     "mean_tokens": _mean_tokens,
     "kl": _kl_estimate,
     "label": _labels,
@@ -156,6 +156,12 @@ else:
 def asks_of(loss: Callable[..., Any] | None) -> set[str]:
     """The names of a loss's parameters."""
     return set(inspect.signature(loss).parameters) if loss else set()
+
+
+def asks_with_inputs(loss: Callable[..., Any] | None) -> set[str]:
+    """What a loss asks for, and what its inputs do."""
+    asks = asks_of(loss)
+    return asks.union(*(asks_of(INPUTS[name]) for name in asks & INPUTS.keys()))
 
 
 def wanted_rows(asks: set[str]) -> str:

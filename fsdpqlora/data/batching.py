@@ -95,7 +95,7 @@ class Batch:
     lengths: list[int]
     predicting: Tensor  # Flat positions whose next token is trained
     labels: Tensor  # Those next tokens
-    weight: float  # 0 for a filler
+    weight: float  # What its loss is multiplied by: 1, or 0 for a filler
     host_ids: Tensor  # `ids` again, for an embedding that stays on the host
     label_counts: list[int]  # How many labels each sequence has
     image_inputs: dict[str, Tensor] = field(default_factory=dict)  # The model's arguments for any images

@@ -197,15 +197,17 @@ def _as_saved(merger: Merger, name: str, dtype: torch.dtype) -> tuple[Specs, Ite
     return {part: (dtype, tuple(like.shape)) for part, like in shapes.items()}, converted()
 
 # %% ../../nbs/exporting/00_merge.ipynb #bc3e6bb1
-def _write_shard(merger: Merger, names: list[str], arriving: Iterator[str], path: Path, dtype: torch.dtype) -> Specs:
-    """Write the tensors `names`. Taking each from `arriving` is what downloads its original, just in time."""
+def _write_shard(
+    merger: Merger, names: list[str], download_each: Iterator[str], path: Path, dtype: torch.dtype
+) -> Specs:
+    """Write the tensors `names`. Taking each from `download_each` is what downloads its original, just in time."""
     specs: Specs = {}
     pieces = {}
     for name in names:
         tensor_specs, pieces[name] = _as_saved(merger, name, dtype)
         specs |= tensor_specs
     with path.open("wb") as file:
-        write_tensors(file, specs, (piece for name in islice(arriving, len(names)) for piece in pieces[name]))
+        write_tensors(file, specs, (piece for name in islice(download_each, len(names)) for piece in pieces[name]))
     return specs
 
 
@@ -236,12 +238,12 @@ def _write_weights(merger: Merger, folder: Path, dtype: torch.dtype, spare: list
     slots = merger.tensors.slots
     checkpoint = merger.base.checkpoint
     order = saving_order(merger)
-    arriving = iter(order)
+    download_each = iter(order)
     if merger.on_disk:
         needs = {name: merger.on_disk[merger.tensors.stored_name(name)] for name in order}
         # This is the order in which `in_stages` yields them: by the last shard that each needs
         order = sorted(order, key=lambda name: max(checkpoint.locations()[tensor] for tensor in needs[name]))
-        arriving = chain.from_iterable(in_stages(checkpoint, needs))
+        download_each = chain.from_iterable(in_stages(checkpoint, needs))
     shards = in_groups({name: math.prod(slots[name].shape) * dtype.itemsize for name in order}, SHARD_BYTES)
     count = len(shards) + len({checkpoint.locations()[name] for name in spare})
 
@@ -249,8 +251,8 @@ def _write_weights(merger: Merger, folder: Path, dtype: torch.dtype, spare: list
     for names in shards:
         heartbeat(done=len(written) / count)
         filename = _shard_name(len(written) + 1, count)
-        written[filename] = _write_shard(merger, names, arriving, folder / filename, dtype)
-    next(arriving, None)  # Running `in_stages` to its end makes it delete the last download
+        written[filename] = _write_shard(merger, names, download_each, folder / filename, dtype)
+    next(download_each, None)  # Running `in_stages` to its end makes it delete the last download
     if spare:
         for names in in_stages(checkpoint, {name: [name] for name in spare}):
             filename = _shard_name(len(written) + 1, count)

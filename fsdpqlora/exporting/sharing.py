@@ -18,6 +18,8 @@ from huggingface_hub import CommitOperationAdd, HfApi
 
 from ..base.opening import public_name
 from ..config import Config
+from ..config.losses import LOSSES, asks_with_inputs
+from ..config.options import OBJECTIVE_OPTIONS
 from ..config.values import parse_value
 from ..display import say
 from ..errors import Refused
@@ -40,8 +42,9 @@ def _run_facts(record: dict[str, Any], is_adapter: bool, last_step: int) -> dict
     shown = list(_SHOWN)
     if is_adapter:
         shown += _SHOWN_OF_ADAPTER
-    if config.get("objective") not in (None, "auto", "sft"):
-        shown += ["objective", "beta"]
+    if config.get("objective") in LOSSES:
+        asks = asks_with_inputs(LOSSES[config["objective"]])
+        shown += ["objective", *(name for name in OBJECTIVE_OPTIONS if name in asks)]
     if "hqq" in config["train_type"]:
         shown.append("n_bits")
     return {

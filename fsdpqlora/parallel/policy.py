@@ -133,6 +133,7 @@ def stream_blocks(blocks: list[nn.Module], settings: Settings, device: torch.dev
     """Stream the frozen weights of these offloaded blocks. The plain way is for each matmul to copy its own."""
     frozen = [block for block in blocks if packed_parts(block, with_experts)]
     if frozen and settings.streams and "streaming" not in settings.plain_paths:
+        # It hooks itself into the blocks, and they keep it alive
         WeightStream(frozen, link_to(device), with_experts)
 
 # %% ../../nbs/parallel/07_policy.ipynb #9132235a

@@ -91,18 +91,23 @@ def _weight_uses(work: Workload, settings: Settings) -> float:
     """How many times a micro-batch uses each of a block's weights, summed over the blocks."""
     size = work.size
     repeating_matmuls = size.blocks if settings.kept == "attention" else settings.recomputed_blocks
-    return 2 * size.blocks + repeating_matmuls * (1 - size.last_weights / size.block_weights)
+    forward_and_backward = 2 * size.blocks
+    repeated_share = 1 - size.last_weights / size.block_weights  # Checkpointing need not repeat the last matmul
+    return forward_and_backward + repeating_matmuls * repeated_share
 
 
 def _matmul_flops(work: Workload, settings: Settings) -> float:
     """The FLOPs of all matmuls, for a token."""
     size = work.size
     rerun = _rerun_blocks(work, settings)
-    flops = 2 * _weight_uses(work, settings) * size.block_weights + 4 * size.vocabulary * size.hidden * work.label_share
-    flops += (5 + 2 * rerun / size.blocks) * work.adapter + 2 * work.trained
-    # That counted every expert's adapter, but a token passes through only some
-    idle_share = 1 - size.block_weights / size.quantized_weights
-    return flops - (7 + 2 * rerun / size.blocks) * size.expert_adapter * idle_share
+    frozen = 2 * _weight_uses(work, settings) * size.block_weights  # A weight costs a multiply and an add
+    head = 4 * size.vocabulary * size.hidden * work.label_share
+    # An adapter's weight costs 2 forward, 2 for its input's gradient, and 1 since `x @ A.T` is made again
+    per_adapter_weight = 5 + 2 * rerun / size.blocks
+    own_gradient = 2  # For any weight that is trained
+    idle_share = 1 - size.block_weights / size.quantized_weights  # A token passes through only some of the experts
+    idle = size.expert_adapter * idle_share
+    return frozen + head + per_adapter_weight * (work.adapter - idle) + own_gradient * (work.trained - idle)
 
 
 def _attention_flops(work: Workload, settings: Settings) -> float:

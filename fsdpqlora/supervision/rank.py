@@ -112,7 +112,7 @@ def rank_main(folder: RunFolder, launch_spec: LaunchSpec, task: int, channel: in
         check_collective(launch_spec.device)
         _report(channel, token=from_rank_0(secrets.token_hex(16)))
         heartbeat(phase="open")
-        result = function(folder)
+        result = function(folder)  # For `train`, this is `commands.worker.training_task`
         heartbeat(phase="end")
         from_all_ranks(None)  # No node may leave while another still needs it
         _report(channel, rank=rank, result=result)

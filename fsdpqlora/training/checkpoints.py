@@ -202,7 +202,7 @@ def _load_through_rank_0(state: TrainingState, path: Path) -> None:
             value = torch.empty(target.shape)
         torch.distributed.broadcast(value, 0)
         local(target).copy_(own_rows(value, target.device_mesh))
-        state.take_back(tensors)
+        state.store_8bit_moments(tensors)
         heartbeat()
 
 # %% ../../nbs/training/12_checkpoints.ipynb #f29c033c
@@ -211,7 +211,7 @@ def load_checkpoint(state: TrainingState, path: Path, shared: bool = True) -> No
     if shared:
         missing = set(state.sizes())
         for reader, shapes in _parts(path):
-            state.take_back(_load_part(state.tensors(shapes), reader, alone=rank_count() == 1))
+            state.store_8bit_moments(_load_part(state.tensors(shapes), reader, alone=rank_count() == 1))
             missing -= shapes.keys()
         if missing:
             raise Refused(f"{path} lacks {min(missing)}. Is it another run's checkpoint?")

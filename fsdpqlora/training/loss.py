@@ -87,8 +87,8 @@ def _token_losses(logits: Tensor, labels: Tensor, weights: Tensor | float | None
 # %% ../../nbs/training/01_loss.ipynb #3d04d14d
 def _through_head(
     head: nn.Module, hidden: Tensor, labels: Tensor, autocast: Any, weights: Tensor | float | None
-) -> tuple[Tensor, Tensor | None]:
-    """`_token_losses`, a chunk at a time; and with `weights`, the gradient of `hidden`."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's cross-entropy, 1 if it is the likeliest, and with `weights` the gradient of `hidden`."""
     size = chunk_tokens(len(head.table), hidden.device.type)
     losses = []
     gradients = []
@@ -104,7 +104,8 @@ def _through_head(
         gradients.append(chunk.grad)
         del logits
         heartbeat()
-    return torch.cat(losses), None if weights is None else torch.cat(gradients)
+    cross_entropies, hits = torch.cat(losses).unbind(dim=1)
+    return cross_entropies, hits, None if weights is None else torch.cat(gradients)
 
 # %% ../../nbs/training/01_loss.ipynb #eeb73512
 LossFunction = Callable[[list[Tensor]], Tensor]  # From each sequence's log-probabilities to their summed loss
@@ -149,15 +150,15 @@ def forward(
     through_head = partial(_through_head, model.get_output_embeddings(), hidden, batch.labels, autocast)
     scale = None if gradient_scale is None else gradient_scale * batch.weight
     if loss_function is None:
-        tokens, gradient = through_head(scale)
-        value = tokens[:, 0].sum()
+        losses, hits, gradient = through_head(scale)
+        value = losses.sum()
     else:
-        tokens, gradient = through_head(None)
-        value, weights = _token_weights(loss_function, tokens[:, 0].clone(), batch.label_counts)
+        losses, hits, gradient = through_head(None)
+        value, weights = _token_weights(loss_function, losses.clone(), batch.label_counts)
         if scale is not None:
-            _, gradient = through_head(weights * scale)
+            _, _, gradient = through_head(weights * scale)
     edge = None if gradient is None else torch.autograd.graph.get_gradient_edge(hidden)
-    return Loss(batch.weight * value, -tokens[:, 0], batch.weight * tokens[:, 1].sum(), edge, gradient)
+    return Loss(batch.weight * value, -losses, batch.weight * hits.sum(), edge, gradient)
 
 
 def summed_loss(

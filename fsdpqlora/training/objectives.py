@@ -124,7 +124,9 @@ class ExampleLoss:
         if "prompt" in self.asks:
             examples = list(map(_with_prompt_scored, examples))
         for name in sorted(self.asks & INPUTS.keys()):  # In one order on all ranks, since one may run the model
-            values = zip(examples, INPUTS[name](examples, score), strict=True)
+            available = self.options | {"examples": examples, "score": score}
+            arguments = {asked: available[asked] for asked in asks_of(INPUTS[name])}
+            values = zip(examples, INPUTS[name](**arguments), strict=True)
             examples = [replace(example, inputs=example.inputs | {name: value}) for example, value in values]
         return examples
 

@@ -69,7 +69,7 @@ class TrainingState:
         local(floats).copy_(decode_moment(moment, *value))
         return floats
 
-    def take_back(self, tensors: dict[str, Tensor]) -> None:
+    def store_8bit_moments(self, tensors: dict[str, Tensor]) -> None:
         """Encode any 8-bit moments among `tensors` again, since those were copies."""
         for name, _, moment in (name.partition(":") for name in tensors):
             if moment and isinstance(self.optimizer, AdamW8bit):
@@ -93,5 +93,5 @@ def new_state(
         counter = torch.zeros((), device=parameter.device if state.optimizer.defaults.get("fused") else "cpu")
         moments = {key: torch.zeros_like(parameter) for key in MOMENTS[optimizer]}
         state.optimizer.state[parameter] = moments | {"step": counter}
-        state.take_back({f"{name}:{key}": zeros for key, zeros in moments.items()})
+        state.store_8bit_moments({f"{name}:{key}": zeros for key, zeros in moments.items()})
     return state
