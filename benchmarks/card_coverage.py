@@ -20,7 +20,7 @@ GPU_ONLY = {  # Functions and classes that no CPU run calls
     "devices.py": "use_card current_card capability pin unpin side_stream compute_stream on_stream sleeping_event",
     "parallel/link.py": "CudaLink",
     "kernels/attention.py": "_cuda_arguments",
-    "inference/generate.py": "_moved _cross_cards",
+    "inference/tuned.py": "_moved _cross_cards",
     "planning/comparisons.py": "_peer_copies",
     "compat.py": "record_allocations dump_allocations",
 }

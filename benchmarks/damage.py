@@ -21,7 +21,7 @@ from fsdpqlora.data.masks import ChatFormat
 from fsdpqlora.data.tokenizer import load_tokenizer
 from fsdpqlora.errors import Explained
 from fsdpqlora.folder import file_digest
-from fsdpqlora.inference.generate import load_for_generation
+from fsdpqlora.inference.tuned import load_for_generation
 from fsdpqlora.machine import home
 from fsdpqlora.testing import scratch, stand_in_hub, sums, tiny_model, unsupervised, use_scratch_home, write_jsonl
 

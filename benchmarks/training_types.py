@@ -11,8 +11,7 @@ from common import print_machine, print_row
 
 import fsdpqlora
 from fsdpqlora.config.settings import Settings
-from fsdpqlora.inference.generate import load_for_generation
-from fsdpqlora.inference.tuned import open_tuned
+from fsdpqlora.inference.tuned import load_for_generation, open_tuned
 from fsdpqlora.testing import scratch, stock_result, sums, unsupervised, use_scratch_home
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -14,8 +14,7 @@ from common import print_machine, print_row
 
 import fsdpqlora
 from fsdpqlora.config.settings import Settings
-from fsdpqlora.inference.generate import load_for_generation
-from fsdpqlora.inference.tuned import open_tuned
+from fsdpqlora.inference.tuned import load_for_generation, open_tuned
 from fsdpqlora.machine import home
 from fsdpqlora.testing import plain_stack, scratch, use_scratch_home
 

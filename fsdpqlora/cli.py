@@ -21,15 +21,16 @@ from fsdpqlora.config.options import (
     EVALUATE_OPTIONS,
     GENERATE_OPTIONS,
     MERGE_OPTIONS,
+    OTHER_HELP,
     PYTHON_ONLY,
     QUANTIZE_OPTIONS,
+    REPLY_BATCH_HELP,
     REPLY_OPTIONS,
     RESUMABLE,
     ROW_OPTIONS,
     in_groups,
 )
 from .config.settings import Sampling
-from .config.signatures import OTHER_HELP, REPLY_BATCH_HELP
 from .config.values import describe_options, parse_value, unknown_option
 from .errors import Refused, RunFailed, disk_errors_explained, printable
 from .machine import home

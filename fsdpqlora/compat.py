@@ -184,6 +184,7 @@ def without_timm() -> Iterator[None]:
 
 # %% ../nbs/03_compat.ipynb #1eacd650
 def _pixtral_processor() -> Any:
+    """Mistral 3's processor class. Without torchvision, PIL's image processor stands in for the one that it imports."""
     module = "transformers.models.pixtral.{}_pixtral".format
     if not find_spec("torchvision"):
         sys.modules.setdefault(module("image_processing"), importlib.import_module(module("image_processing_pil")))
@@ -208,6 +209,7 @@ def load_processor(folder: Path) -> Any:
 # %% ../nbs/03_compat.ipynb #db6b6ad1
 @contextmanager
 def _hidden(package: str) -> Iterator[None]:
+    """A context in which importing `package` fails, as if it were not installed."""
     loaded = sys.modules.pop(package, None)
     sys.modules[package] = None  # type: ignore[assignment]
     try:

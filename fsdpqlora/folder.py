@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PRIVATE_FILE', 'PRIVATE_FOLDER', 'RUN_FORMAT', 'keep_mode', 'flush_to_disk', 'hidden_name', 'written_aside',
-           'write_json', 'file_digest', 'has_shape', 'write_record', 'read_versioned', 'Tail', 'append_record',
-           'rewrite_records', 'RunFolder', 'try_lock', 'result_step', 'best_step']
+           'kept_name', 'write_json', 'file_digest', 'has_shape', 'write_record', 'read_versioned', 'Tail',
+           'append_record', 'rewrite_records', 'RunFolder', 'try_lock', 'step_of', 'result_step', 'best_step']
 
 # %% ../nbs/05_folder.ipynb #8c5e129c
 import errno
@@ -18,6 +18,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
@@ -81,6 +82,12 @@ def written_aside(path: Path, durable: bool = True) -> Iterator[Path]:
             aside.unlink(missing_ok=True)
 
 
+def kept_name(path: Path) -> Path:
+    """A free name beside `path`, for a version of it that the user has edited."""
+    candidates = (Path(f"{path}.kept-{number}") for number in count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
 def write_json(path: Path, value: Any, durable: bool = True) -> None:
     """Replace `path` in one step."""
     with written_aside(path, durable) as aside:
@@ -104,6 +111,12 @@ def has_shape(value: Any, shape: Any) -> bool:
     return isinstance(value, shape)
 
 # %% ../nbs/05_folder.ipynb #c8b089d7
+def _check_shape(path: Path, value: Any, shape: Any) -> None:
+    """Refuse the file `path` unless `value`, which was read from it, has this shape."""
+    if not has_shape(value, shape):
+        raise Damaged(f"{path} is damaged, or was not written by fsdpqlora.")
+
+
 def _checksum(record: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(record).encode())
 
@@ -128,8 +141,7 @@ def read_versioned(path: Path, newest: int, shape: dict[str, Any] | None = None)
             raise Damaged(f"{path} is damaged. If you edited it on purpose, remove its `checksum` line.")
         if record["format"] > newest:
             raise Refused(f"{path} has format {record['format']}, and this release reads {newest}. Upgrade fsdpqlora.")
-    if not has_shape(record, {"format": int} | (shape or {})):
-        raise Damaged(f"{path} is damaged, or was not written by fsdpqlora.")
+    _check_shape(path, record, {"format": int} | (shape or {}))
     return record
 
 # %% ../nbs/05_folder.ipynb #9c62d5d0
@@ -146,6 +158,7 @@ _LINE_SHAPES: dict[str, dict[str, Any]] = {
 
 
 def _bounded_int(digits: str) -> int:
+    """An integer of a JSON line. One that is too long to be ours makes the line invalid."""
     if len(digits) > 20:
         raise ValueError("No count of ours is so large")
     return int(digits)
@@ -253,11 +266,9 @@ class RunFolder:
             raise Refused(f"{self.path} is not a run folder: it has no run.json. Give the run's --output_dir.")
         live = self.is_live()  # This comes first, since the supervisor writes its verdict before it frees the lock
         record = read_versioned(self.record, RUN_FORMAT, {"state": str, "diagnosis": dict | None})
-        has_bad_plan = "plan" in record and not has_shape(record["plan"], {"steps": int | None})
-        diagnosis = record.get("diagnosis")
-        has_bad_diagnosis = diagnosis and not has_shape(diagnosis, {"cause": str, "message": str})
-        if has_bad_plan or has_bad_diagnosis:
-            raise Damaged(f"{self.record} is damaged, or was not written by fsdpqlora.")
+        _check_shape(self.record, record.get("plan", {}), {"steps": int | None})
+        if record.get("diagnosis"):
+            _check_shape(self.record, record["diagnosis"], {"cause": str, "message": str})
         if live:
             return record | {"state": "running", "diagnosis": None}
         if record["state"] == "running":
@@ -275,8 +286,7 @@ class RunFolder:
             shape["callbacks"] = [str]
         if "recipe" in record:
             shape["recipe"] = {"format": str, "whole": [str], "order": [int]}
-        if not has_shape(record, shape):
-            raise Damaged(f"{self.record} is damaged, or was not written by fsdpqlora.")
+        _check_shape(self.record, record, shape)
         return record
 
     def ending(self) -> dict[str, Any]:
@@ -332,6 +342,11 @@ def try_lock(file: IO[Any], kind: int = fcntl.LOCK_EX) -> bool:
     return True
 
 # %% ../nbs/05_folder.ipynb #605eaf65
+def step_of(checkpoint: Path) -> int:
+    """The step that a checkpoint's folder is named for."""
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def result_step(folder: RunFolder) -> int:
     """The step whose weights are the result of a run that ended cleanly."""
     metrics = list(Tail(folder.metrics).new_records())

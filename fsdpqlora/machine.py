@@ -107,7 +107,8 @@ def usable_cores(root: Path = Path("/")) -> int:
     for folder in cgroup_folders("cpu", root):
         quota = _words(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if quota and quota[0] not in ("max", "-1"):
-            counts.append(int(quota[0]) // int(quota[1]))
+            microseconds, period = map(int, quota[:2])
+            counts.append(microseconds // period)
     return max(1, min(counts))
 
 
@@ -162,6 +163,7 @@ print(json.dumps(cards))
 
 
 def _ask_driver(command: list[str]) -> subprocess.CompletedProcess:
+    """Run a command that talks to the GPU driver, which may hang."""
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=180)
     except subprocess.TimeoutExpired:
@@ -176,17 +178,18 @@ def _installed_cards() -> list[list[str]]:
         return []
     has_device = any(Path("/dev").glob("nvidia[0-9]*"))
     if not shutil.which("nvidia-smi"):
-        return [["GPU", "8.0", "0"]] if has_device else []
+        return [["GPU", "8.0", "0"]] if has_device else []  # Placeholders, which only a message uses
     listing = _ask_driver(["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"])
     if listing.returncode == 0:
         return [line.split(", ") for line in listing.stdout.splitlines()]
-    nvidia = "0x10de"
+    nvidia = "0x10de"  # Its PCI vendor id
     if has_device or nvidia in _words(*Path("/sys/bus/pci/devices").glob("*/vendor")):
         raise Refused(f"nvidia-smi fails: {listing.stdout.strip()}\nRepair the driver, or pass --device cpu.")
     return []
 
 
 def _unusable(card: list[str], error: str) -> Refused:
+    """The refusal for a card on which the probe raised `error`, with the build of torch that suits it."""
     name, capability, driver = card
     if "out of memory" in error:
         return Refused(f"Another process has filled a {name}. End it (see nvidia-smi), or set CUDA_VISIBLE_DEVICES.")
@@ -217,7 +220,7 @@ def find_gpus(root: Path = Path("/"), most: int = 0) -> list[Gpu]:
         errors = re.findall(r"^\S*Error: .*", probe.stderr, re.MULTILINE)
         raise _unusable(installed[0], errors[-1] if errors else probe.stderr[-200:])
     cards = json.loads(probe.stdout.splitlines()[-1])
-    return [Gpu(name, min(total, free + CUDA_CONTEXT), major >= 8) for name, free, total, major in cards]
+    return [Gpu(name, min(total, free + CUDA_CONTEXT), bf16=major >= 8) for name, free, total, major in cards]
 
 # %% ../nbs/04_machine.ipynb #3ae848bd
 def library_versions() -> dict[str, str]:

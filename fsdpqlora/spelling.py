@@ -37,6 +37,7 @@ def _keywords(flags: str) -> list[str]:
 
 # %% ../nbs/00_spelling.ipynb #ce28a19d
 def _call(command: str) -> str:
+    """A command line, without the program's name, as the Python call that does the same."""
     verb, *words = shlex.split(command)
     if verb == "doctor":
         return "`fsdpqlora doctor` in a shell"

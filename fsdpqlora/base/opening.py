@@ -17,8 +17,7 @@ from transformers import PreTrainedModel
 from .size import ModelSize, measure_model
 from ..config import Config
 from ..config.options import require
-from ..data.images import PROCESSOR_FILES, Vision, vision_of
-from ..data.processors import ProcessorVision
+from ..data.images import PROCESSOR_FILES, ProcessorVision, Vision, vision_of
 from ..errors import Refused
 from ..model.adapters import AdapterConfig, check_fits, saved_vocabulary
 from ..model.families import block_experts, in_tower, sees_images, trains_projector

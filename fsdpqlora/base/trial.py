@@ -29,8 +29,7 @@ from ..model.attention import PACKED, choose_attention, packed_attention
 from ..model.experts import QuantizedExperts
 from ..model.families import can_pack, caps_attention, dense_mlp, find_blocks, has_attention, layer_configs
 from ..model.skeleton import slots_of
-from ..model.spec import ModelSpec
-from ..model.tensors import ModelTensors
+from ..model.spec import ModelSpec, ModelTensors
 from ..parallel.assembly import map_tensors
 from ..training.emulation import fastest_matmuls
 from ..training.loss import head_input

@@ -13,12 +13,12 @@ from .generate import answer_aloud, open_client
 from fsdpqlora.config.options import (
     GENERATE_OPTIONS,
     REPLY_OPTIONS,
+    takes,
 )
-from ..config.signatures import takes
 from ..data.masks import ChatFormat
 from ..display import say
 from ..errors import Refused, disk_errors_explained
-from ..inference.answers import split_reply
+from ..inference.engine import split_reply
 from ..ui.views import already_shown
 
 # %% ../../nbs/commands/17_chat.ipynb #93def5df

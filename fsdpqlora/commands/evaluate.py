@@ -35,16 +35,15 @@ from fsdpqlora.config.options import (
     OBJECTIVE_OPTIONS,
     REPLY_OPTIONS,
     SAMPLING_OPTIONS,
+    takes,
 )
-from ..config.signatures import takes
 from ..config.values import parse_value
 from ..data.audit import audit_text
-from ..data.columns import with_run_columns
-from ..data.sources import with_absolute_paths, with_objective
+from ..data.sources import with_absolute_paths, with_objective, with_run_columns
 from ..display import say, show_table
 from ..errors import Refused, disk_errors_explained
 from ..folder import RunFolder, append_record, result_step
-from ..inference.answers import split_reply
+from ..inference.engine import split_reply
 from ..inference.metrics import METRICS, Metric, difference, find_metric, interval, score_reply
 from ..inference.prompts import Question
 from ..inference.replies import ReplyFile, reply_file

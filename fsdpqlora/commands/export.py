@@ -16,8 +16,7 @@ from typing import Any, Literal
 
 from .supervised import inputs_of, merge_into, open_result
 from ..config import Config
-from ..config.options import MERGE_OPTIONS
-from ..config.signatures import takes
+from ..config.options import MERGE_OPTIONS, takes
 from ..config.values import parse_value
 from ..data.masks import ChatFormat
 from ..data.saving import write_generation_config, write_tokenizer
@@ -31,13 +30,13 @@ from fsdpqlora.exporting.gguf import (
     convert,
     find_converters,
     llama_server_command,
+    modelfile,
 )
-from ..exporting.templates import modelfile
 from ..folder import write_json, written_aside
 from ..inference.tuned import TunedModel
 from ..machine import disk_of
 from ..model.adapters import BASE_FILE, CONFIG_FILE
-from ..targets import claimed, new_folder
+from ..ownership import claimed, new_folder
 
 # %% ../../nbs/commands/18_export.ipynb #37f860d0
 @dataclass

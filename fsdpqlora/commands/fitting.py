@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from .hooks import UserCallbacks
 from .samples import answer_while_training, sample_request
 from ..planning.run_spec import RunSpec
-from ..training.events import Callback
+from ..training.callbacks import Callback
 from ..training.loop import train_loop
 from ..training.splits import Split, add_reference
 from ..training.state import TrainingState

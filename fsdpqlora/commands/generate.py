@@ -32,23 +32,22 @@ from fsdpqlora.config.options import (
     REPLY_OPTIONS,
     ROW_OPTIONS,
     SAMPLING_OPTIONS,
+    takes,
 )
 from ..config.settings import Sampling
-from ..config.signatures import takes
 from ..config.values import parse_value
-from ..data.columns import with_run_columns
 from ..data.masks import ChatFormat
+from ..data.sources import with_run_columns
 from ..display import say
 from ..errors import Refused, disk_errors_explained, printable
-from ..inference.answers import framing_ids
-from ..inference.engine import Prompt, Reply
+from ..inference.engine import Prompt, Reply, framing_ids
 from ..inference.prompts import Question, check_positions, questions, typed_prompt
 from ..inference.replies import Line, ReplyFile, reply_file
 from ..inference.tuned import TunedModel
+from ..ownership import checked_target
 from ..planning.preparing import chosen_tokenizer
 from ..ranks import this_rank
-from ..targets import checked_target
-from ..training.events import is_list_of_prompts
+from ..training.callbacks import is_list_of_prompts
 from ..ui.views import already_shown
 
 # %% ../../nbs/commands/15_generate.ipynb #5383b005

@@ -24,7 +24,7 @@ from ..config.settings import Sampling
 from ..errors import Refused, RunFailed, users_traceback
 from ..folder import RunFolder
 from ..ranks import from_rank_0, heartbeat, this_rank
-from ..training.events import Callback, Event
+from ..training.callbacks import Callback, Event
 
 # %% ../../nbs/commands/02_hooks.ipynb #c8f8c131
 class Portable:

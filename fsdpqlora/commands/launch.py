@@ -19,7 +19,7 @@ from .background import run_supervised, stop_background_command
 from .hooks import Portable, relayed
 from .nodes import node_launch_spec
 from .supervised import command_config
-from ..config.signatures import takes
+from ..config.options import takes
 from ..folder import RunFolder
 from ..planning.resources import find_resources
 from ..ranks import heartbeat, this_rank

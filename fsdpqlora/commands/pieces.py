@@ -48,9 +48,8 @@ from ..planning.preparing import check_chat_options, new_run_spec, prepare, work
 from ..planning.resources import find_resources
 from ..planning.run_spec import RunSpec
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, local, rank_count, this_rank
-from ..training.callbacks import BestStep, History
+from ..training.callbacks import BestStep, Event, History
 from ..training.checkpoints import trained_tensors
-from ..training.events import Event
 from ..training.state import new_state
 
 # %% ../../nbs/commands/20_pieces.ipynb #1238ccec

@@ -22,9 +22,8 @@ from ..config import Config, make_config
 from ..config.losses import asks_of
 from ..config.options import PER_START, RESUMABLE
 from ..data.corpus import MASK_RULES, damaged_file
-from ..data.folders import local_files
 from ..data.layouts import known_columns
-from ..data.sources import is_path, parts_of
+from ..data.sources import is_path, local_files, parts_of
 from ..display import say
 from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail

@@ -15,8 +15,8 @@ from fsdpqlora.config.options import (
     GENERATE_OPTIONS,
     REPLY_OPTIONS,
     RESUMABLE,
+    takes,
 )
-from ..config.signatures import takes
 from ..display import in_notebook
 from ..folder import RunFolder, Tail, best_step
 from ..spelling import spelt

@@ -17,14 +17,13 @@ from ..config.settings import Sampling
 from ..data.masks import ChatFormat
 from ..data.tokenizer import load_tokenizer
 from ..folder import RunFolder, append_record
-from ..inference.answers import framing_ids
-from ..inference.engine import Engine, Prompt
+from ..inference.engine import Engine, Prompt, framing_ids
 from ..inference.prompts import check_positions, typed_prompt
 from ..model.adapters import set_dropout
 from ..model.families import caps_attention
 from ..planning.run_spec import RunSpec
 from ..ranks import from_rank_0, heartbeat, rank_count, this_rank
-from ..training.events import Callback, Event
+from ..training.callbacks import Callback, Event
 from ..training.loop import is_eval_step
 from ..training.loss import is_packed
 from ..training.trainer import Trainer

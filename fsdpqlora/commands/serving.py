@@ -29,8 +29,7 @@ from ..data.tokenizer import load_tokenizer
 from ..display import say
 from ..folder import RunFolder
 from ..inference.engine import Engine, Prompt, Reply
-from ..inference.generate import load_for_generation
-from ..inference.tuned import TunedModel, both_sides
+from ..inference.tuned import TunedModel, both_sides, load_for_generation
 from ..planning.layout import Layout, choose_layout
 from ..planning.resources import find_resources
 from ..ranks import heartbeat

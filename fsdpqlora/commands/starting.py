@@ -36,6 +36,7 @@ from ..machine import home, library_versions
 from ..model.adapters import file_name
 from ..model.spec import expanded_tensors
 from fsdpqlora.ownership import (
+    checked_target,
     clear,
     has_result,
     note_written,
@@ -54,7 +55,6 @@ from ..planning.preparing import prepare
 from ..planning.resources import find_resources
 from ..planning.run_spec import RunSpec, base_record
 from ..supervision.supervisor import start_supervisor
-from ..targets import checked_target
 from ..training.checkpoints import saved_steps
 from ..weights.writer import write_tensors
 

@@ -16,9 +16,8 @@ from typing import Any, Literal
 from ..base.opening import BaseModel, open_base
 from .background import run_supervised, stop_background_command
 from ..config import Config, make_config
-from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS
+from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS, takes
 from ..config.settings import Settings
-from ..config.signatures import takes
 from ..config.values import parse_value
 from ..display import say
 from ..errors import GIB, Refused, disk_errors_explained, gib, user_path
@@ -26,13 +25,13 @@ from ..exporting.merge import write_merged
 from ..folder import RunFolder
 from ..inference.tuned import TunedModel, open_tuned
 from ..machine import disk_of
+from ..ownership import Inputs, claimed, new_folder
 from ..planning.choice import Resources
 from ..planning.forecast import forecast
 from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
 from ..planning.workload import Workload, workload_of
 from ..supervision.processes import LaunchSpec
-from ..targets import Inputs, claimed, new_folder
 from ..weights.prequantized import saved_format
 from ..weights.store import damaged_files, is_whole
 

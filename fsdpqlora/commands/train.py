@@ -16,8 +16,8 @@ from ..config import Config, make_config
 from fsdpqlora.config.options import (
     ALL_OPTIONS,
     RESUMABLE,
+    takes,
 )
-from ..config.signatures import takes
 from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
 from ..errors import disk_errors_explained

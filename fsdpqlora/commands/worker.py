@@ -27,8 +27,8 @@ from ..config.options import FORMAT_OPTIONS
 from ..data.saving import write_generation_config, write_tokenizer
 from ..data.tokenizer import has_tokenizer, load_tokenizer
 from ..errors import Refused, RunFailed
+from ..exporting.merge import save_model
 from ..exporting.sharing import model_card
-from ..exporting.whole import save_model
 from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
@@ -41,13 +41,13 @@ from fsdpqlora.model.adapters import (
     saved_values,
     trained_parameters,
 )
-from ..model.tensors import stored_tensors
+from ..model.spec import stored_tensors
 from ..model.vocabulary import untrained_tokens
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.run_spec import RunSpec, read_spec
 from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, sum_over_ranks, this_rank
-from ..training.callbacks import BestStep, Checkpoints, Report, reporter
+from ..training.callbacks import BestStep, Callback, Checkpoints, Event, Report, reporter
 from fsdpqlora.training.checkpoints import (
     is_shared,
     load_checkpoint,
@@ -57,7 +57,6 @@ from fsdpqlora.training.checkpoints import (
     trained_tensors,
     whole_checkpoint,
 )
-from ..training.events import Callback, Event
 from ..training.profiling import profiling
 from ..training.state import TrainingState, new_state
 from ..weights.shards import read_json

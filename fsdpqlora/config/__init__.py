@@ -132,6 +132,7 @@ def _check_kinds(config: Config) -> None:
 
 # %% ../../nbs/config/04_config.ipynb #ed6e56fa
 def _model_problems(config: Config) -> Iterator[str]:
+    """The conflicts among the options of the model and its training type."""
     kind = config.train_type
     if not config.model_name:
         yield "Name a model with --model_name: a hub name or a folder."
@@ -152,6 +153,7 @@ def _model_problems(config: Config) -> Iterator[str]:
 
 
 def _data_problems(config: Config) -> Iterator[str]:
+    """The conflicts among the options of the data."""
     if config.prompt_column and config.prompt_template:
         yield "Give --prompt_column or --prompt_template, not both."
     if config.text_column and (config.prompt_column or config.response_column or config.prompt_template):
@@ -163,6 +165,7 @@ def _data_problems(config: Config) -> Iterator[str]:
 
 # %% ../../nbs/config/04_config.ipynb #e3bc9b4e
 def _learning_problems(config: Config) -> Iterator[str]:
+    """The conflicts among the options of the steps, the schedule and validation."""
     if config.max_steps == 0 or config.max_steps < -1:
         yield f"--max_steps is {config.max_steps}, but must be at least 1, or -1."
     if config.batch_size and config.examples_per_step != "auto":
@@ -183,6 +186,7 @@ def _learning_problems(config: Config) -> Iterator[str]:
 
 
 def _machine_problems(config: Config) -> Iterator[str]:
+    """The conflicts among the options of the ranks, memory and profiling."""
     if config.world_size == 0 or config.world_size < -1:
         yield f"--world_size is {config.world_size}, but must be at least 1, or -1."
     if config.profile and not config.repeat and config.profiling_frequency < config.warmup_steps + config.active_steps:
@@ -191,21 +195,22 @@ def _machine_problems(config: Config) -> Iterator[str]:
         yield "--fast_paths false turns off --compile and --mlp_tile_tokens. Leave one side out."
     if config.weight_source == "streamed" and not config.use_cpu_offload:
         yield "--weight_source streamed keeps blocks on the host. Leave out --use_cpu_offload false."
-    if not 0 <= (config.master_port or 0) < 65534:
+    if not 0 <= (config.master_port or 0) < 65534:  # The next port is used too
         yield "--master_port must be below 65534, and above 0."
 
 # %% ../../nbs/config/04_config.ipynb #2972d54f
 def _takes_one_event(callback: Any) -> bool:
+    """Whether `callback` can be called with one argument."""
     try:
-        inspect.signature(callback).bind(None)
+        with suppress(ValueError):  # Some built-in functions have no signature
+            inspect.signature(callback).bind(None)
     except TypeError:
         return False
-    except ValueError:  # Some built-in functions have no signature
-        return True
     return True
 
 
 def _objective_problems(config: Config) -> Iterator[str]:
+    """What is wrong with the callbacks, the loss or the objective."""
     callbacks = config.callbacks or []
     if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
         yield "`callbacks` is a list of functions, which only Python can give. Give them again."
@@ -226,6 +231,7 @@ def _objective_problems(config: Config) -> Iterator[str]:
 
 # %% ../../nbs/config/04_config.ipynb #45b3ec2b
 def _options_of_run(file: Path) -> dict[str, Any]:
+    """For a `repeat.yaml` of an earlier release, which left defaults out: its run's options that affect learning."""
     with suppress(OSError, ValueError, KeyError):  # The file may have been copied out of its run
         if file.name == "repeat.yaml" and "\nexamples_per_step:" not in file.read_text(encoding="utf-8-sig"):
             recorded = json.loads(file.with_name("run.json").read_text())["config"]

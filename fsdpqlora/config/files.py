@@ -17,30 +17,34 @@ import yaml
 from .values import parse_value, unknown_option
 from ..errors import Refused, disk_errors_explained, path_hint, user_path
 from ..folder import written_aside
-from ..targets import checked_target
+from ..ownership import checked_target
 
 # %% ../../nbs/config/01_files.ipynb #a1055e98
 FILE_LIMIT = 100_000
 _DEPTH_LIMIT = 20
 
 
-def _at(path: Path, mark: Any, problem: Any) -> Refused:
+def _refusal_at(path: Path, mark: Any, problem: Any) -> Refused:
     return Refused(f"In {path.name}, line {mark.line + 1}: {problem}")
 
 
 def _check_events(text: str, path: Path) -> None:
+    """Refuse tags, aliases and deep nesting, before any of them is built."""
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if tag := getattr(event, "tag", None):
-            raise _at(path, event.start_mark, f"the YAML tag {tag} is not read. Write a plain value.")
+            raise _refusal_at(path, event.start_mark, f"the YAML tag {tag} is not read. Write a plain value.")
         if isinstance(event, yaml.AliasEvent):
-            raise _at(path, event.start_mark, "a * starts a YAML alias, which is not read. Put the value in quotes.")
+            raise _refusal_at(
+                path, event.start_mark, "a * starts a YAML alias, which is not read. Put the value in quotes."
+            )
         if depth > _DEPTH_LIMIT:
-            raise _at(path, event.start_mark, f"values are nested more than {_DEPTH_LIMIT} deep.")
+            raise _refusal_at(path, event.start_mark, f"values are nested more than {_DEPTH_LIMIT} deep.")
 
 # %% ../../nbs/config/01_files.ipynb #4dbff59a
-def _root(path: Path) -> Any:
+def _root_node(path: Path) -> Any:
+    """A config file's YAML tree, whose scalars are still text and know their lines."""
     if not path.is_file():
         raise Refused(f"There is no config file at {path}.{path_hint(str(path))}")
     if path.stat().st_size > FILE_LIMIT:
@@ -53,7 +57,7 @@ def _root(path: Path) -> Any:
         raise Refused(f"{path.name} is not UTF-8 text. Save it again as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         fix = "Indent with spaces, and put quotes around a value that has a colon or starts with a brace."
-        raise _at(path, error.problem_mark, f"it is not valid YAML ({error.problem}). {fix}") from None
+        raise _refusal_at(path, error.problem_mark, f"it is not valid YAML ({error.problem}). {fix}") from None
     except yaml.YAMLError:
         raise Refused(f"{path.name} holds a control character. Save it again as UTF-8 text.") from None
 
@@ -63,42 +67,47 @@ SOURCE_KEYS |= dict.fromkeys(["dataset_subset", "dataset_split", "image_folder"]
 SOURCE_KEYS |= dict.fromkeys(["prompt_column", "response_column", "prompt_template", "text_column"], str | None)
 
 
-def _value(node: Any, kind: Any, path: Path) -> Any:
+def _node_value(node: Any, kind: Any, path: Path) -> Any:
+    """A YAML node as Python data. Scalars stay text, since the option's type decides what they mean."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, kind, path) for item in node.value]
-    if kind is Any:
-        return _options(node, SOURCE_KEYS, path)
+        return [_node_value(item, kind, path) for item in node.value]
+    if kind is Any:  # A mapping under `dataset` is one data set of a mix
+        return _node_options(node, SOURCE_KEYS, path)
     try:
         return yaml.SafeLoader("").construct_document(node)  # A chat template's options have no types that we know
     except (yaml.YAMLError, ValueError):
-        raise _at(path, node.start_mark, "put quotes around a value that starts with a brace.") from None
+        raise _refusal_at(path, node.start_mark, "put quotes around a value that starts with a brace.") from None
 
 
-def _options(node: Any, kinds: dict[str, Any], path: Path, skipped: Collection[str] = ()) -> dict[str, Any]:
+def _node_options(node: Any, kinds: dict[str, Any], path: Path, skipped: Collection[str] = ()) -> dict[str, Any]:
+    """The options in a YAML mapping, each converted to its type in `kinds`."""
     if not isinstance(node, yaml.MappingNode):
-        raise _at(path, node.start_mark, "each line must be `name: value`, with a space after the colon.")
+        raise _refusal_at(path, node.start_mark, "each line must be `name: value`, with a space after the colon.")
     found: dict[str, Any] = {}
     for key, child in node.value:
         name = str(key.value).strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
         if name not in kinds:
-            own = f"A data set has no key {name[:100]}. It takes: {', '.join(kinds)}."
-            raise _at(path, key.start_mark, own if kinds is SOURCE_KEYS else unknown_option(name, list(kinds)))
+            if kinds is SOURCE_KEYS:  # One data set of a mix
+                raise _refusal_at(
+                    path, key.start_mark, f"A data set has no key {name[:100]}. It takes: {', '.join(kinds)}."
+                )
+            raise _refusal_at(path, key.start_mark, unknown_option(name, list(kinds)))
         if name in found:
-            raise _at(path, key.start_mark, f"{name} is given twice. Keep one.")
-        value = _value(child, kinds[name], path)
+            raise _refusal_at(path, key.start_mark, f"{name} is given twice. Keep one.")
+        value = _node_value(child, kinds[name], path)
         try:
             found[name] = value if name in skipped else parse_value(name, value, kinds[name])
         except Refused as refusal:
-            raise _at(path, child.start_mark, refusal) from None
+            raise _refusal_at(path, child.start_mark, refusal) from None
     return found
 
 # %% ../../nbs/config/01_files.ipynb #acaaa836
 def read_options(path: str | Path, kinds: dict[str, Any], skipped: Collection[str] = ()) -> dict[str, Any]:
     """The options in a file. `kinds` has each one's type, and those in `skipped` are not checked."""
     file = user_path(path)
-    return _options(_root(file), kinds, file, skipped)
+    return _node_options(_root_node(file), kinds, file, skipped)
 
 # %% ../../nbs/config/01_files.ipynb #eae8f4df
 MADE_IN_PYTHON = " made in Python"
@@ -136,7 +145,7 @@ def options_text(options: dict[str, Any]) -> str:
     return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=120)
 
 # %% ../../nbs/config/01_files.ipynb #b4040774
-def _signed(content: bytes) -> bytes:
+def _with_checksum(content: bytes) -> bytes:
     return content + f"# Saved by fsdpqlora, with checksum {xxhash.xxh3_64_hexdigest(content)}\n".encode()
 
 
@@ -147,8 +156,8 @@ def write_options(name: str | Path, options: dict[str, Any]) -> None:
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
             found = file.read(FILE_LIMIT)
-        if found != _signed(found.rpartition(b"# Saved by")[0]):
+        if found != _with_checksum(found.rpartition(b"# Saved by")[0]):
             raise Refused(f"{path} is not a config file that we saved, or has been edited since. Name a new file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(path) as aside:
-        aside.write_bytes(_signed(options_text(options).encode()))
+        aside.write_bytes(_with_checksum(options_text(options).encode()))

@@ -89,7 +89,9 @@ def kto(
 ) -> Result:
     """A good reply must gain more than `kl` over the reference, and a bad one less."""
     gain = (log_probs - reference).sum()
-    sign, weight, name = (1, desirable_weight, "chosen") if label else (-1, undesirable_weight, "rejected")
+    sign = 1 if label else -1
+    weight = desirable_weight if label else undesirable_weight
+    name = "chosen" if label else "rejected"
     loss = weight * (1 - (sign * beta * (gain - kl)).sigmoid())
     return loss, {f"{name}_reward": beta * gain, "reward_accuracy": sign * gain > 0, "kl": kl}
 
@@ -125,6 +127,7 @@ Scorer = Callable[[list[Example]], list[np.ndarray]]  # For each example, the lo
 
 
 def _mean_tokens(examples: list[Example]) -> list[float]:
+    """For each example, the step's mean count of trained tokens on the chosen side."""
     mean = float(np.mean([example.label_counts[0] for example in examples]))
     return [mean] * len(examples)
 

@@ -6,15 +6,20 @@
 __all__ = ['MACHINE_OPTIONS', 'NODE_OPTIONS', 'FORMAT_OPTIONS', 'CHAT_OPTIONS', 'COLUMN_OPTIONS', 'ROW_OPTIONS',
            'OBJECTIVE_OPTIONS', 'SAMPLING_OPTIONS', 'PYTHON_ONLY', 'ALL_OPTIONS', 'QUANTIZE_OPTIONS',
            'GENERATE_OPTIONS', 'REPLY_OPTIONS', 'MERGE_OPTIONS', 'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE',
-           'AT_VALIDATION', 'in_groups', 'needless', 'require']
+           'AT_VALIDATION', 'OTHER_HELP', 'REPLY_BATCH_HELP', 'Function', 'in_groups', 'needless', 'require', 'takes']
 
 # %% ../../nbs/config/06_options.ipynb #390a08f1
+import inspect
+from collections.abc import Callable, Iterable
+from functools import cache
 from importlib.util import find_spec
+from typing import Any, TypeVar
 
 from . import Config, groups
 from .settings import Sampling
-from .values import names_of
+from .values import describe_options, names_of
 from ..errors import Refused
+from ..spelling import in_python
 
 # %% ../../nbs/config/06_options.ipynb #5b0c7c3f
 MACHINE_OPTIONS = names_of(groups.MachineOptions)
@@ -77,10 +82,9 @@ def needless(
 ) -> list[str]:
     """A line for each option that was set and changes nothing."""
     kind = config.train_type
-    cycles = config.profile
     adapter_options = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "use_rslora"]
     adapter_options += ["lora_expert_rank"]
-    idle = [
+    idle = [  # Some options, whether they have no effect in this run, and why
         (["save_model"], True, "the result is always saved"),
         (["low_memory"], True, "no process ever holds the model"),
         (["loading_workers"], True, "the ranks share the quantizing, and do it once"),
@@ -91,13 +95,21 @@ def needless(
         (["grad_norm"], not config.apply_gradient_clipping, "--apply_gradient_clipping is false"),
         (names_of(groups.WandbOptions), config.log_to != "wandb", "--log_to is not wandb"),
         (["master_addr", "master_port"], (config.num_nodes or 1) == 1, "the ranks of one machine find a free port"),
-        (names_of(groups.TraceOptions), not (cycles or config.profile_memory), "--profile is false"),
-        (["warmup_steps"], not cycles, "it is the profiler's. For the learning rate's warm-up, pass --lr_warmup"),
-        ([name for name in names_of(groups.CycleOptions) if name != "warmup_steps"], not cycles, "--profile is false"),
+        (names_of(groups.TraceOptions), not (config.profile or config.profile_memory), "--profile is false"),
+        (
+            ["warmup_steps"],
+            not config.profile,
+            "it is the profiler's. For the learning rate's warm-up, pass --lr_warmup",
+        ),
+        (
+            [name for name in names_of(groups.CycleOptions) if name != "warmup_steps"],
+            not config.profile,
+            "--profile is false",
+        ),
         (sorted(set(OBJECTIVE_OPTIONS) - taken), True, "this objective does not use it"),
         (["sample_tokens"], not config.sample_prompts, "there are no --sample_prompts"),
-        (["wait_steps"], cycles and not config.repeat, "with --repeat 0, --profiling_frequency sets the wait"),
-        (["profiling_frequency"], cycles and config.repeat, "--repeat is above 0"),
+        (["wait_steps"], config.profile and not config.repeat, "with --repeat 0, --profiling_frequency sets the wait"),
+        (["profiling_frequency"], config.profile and config.repeat, "--repeat is above 0"),
     ]
     lines = [
         f"--{name} has no effect: {reason}."
@@ -117,3 +129,49 @@ def require(package: str, option: str) -> None:
     if not find_spec(package):
         prefix = "DISABLE_CUDA=1 " if package == "hqq" else ""  # Without that, hqq compiles kernels that we do not use
         raise Refused(f"{option} needs a package that is not installed. Run: {prefix}pip install {package}")
+
+# %% ../../nbs/config/06_options.ipynb #e1924ace
+OTHER_HELP = {  # Of options that are not those of training
+    "config": "A YAML file of options, which any others override",
+    "step": "Use a kept step of the run: its number, `best` or `last`",
+}
+REPLY_BATCH_HELP = "Prompts that are answered together (default: as many as fit)"
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@cache
+def _helps(kind: type) -> dict[str, str]:
+    """The help of each option of a class, in Python's spelling."""
+    found = describe_options(kind, with_defaults=False)
+    return {name: in_python(text.replace("repeat the flag for", "a list for")) for name, text in found.items()}
+
+
+def _help_and_default(name: str, is_reply: bool, from_run: bool) -> tuple[str, Any]:
+    """For a function that generates replies, `seed` and `batch_size` have other meanings than in training."""
+    if is_reply and name in SAMPLING_OPTIONS:
+        return _helps(Sampling)[name], getattr(Sampling, name)
+    default = ... if from_run else getattr(Config, name, None)
+    if is_reply and name == "batch_size":
+        return REPLY_BATCH_HELP, default
+    return (_helps(Config) | OTHER_HELP)[name], default
+
+
+def takes(names: Iterable[str], from_run: bool = False) -> Callable[[Function], Function]:
+    """A decorator for a function whose `**options` are `names`. Those `from_run` default to the run's own values."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *parameters, other_keywords = signature.parameters.values()
+        added = [name for name in dict.fromkeys(names) if name not in signature.parameters]
+        doc = inspect.cleandoc(function.__doc__ or "")
+        for heading, group in in_groups(added).items():
+            doc += f"\n\n{heading.capitalize()}:"
+            for name in group:
+                text, default = _help_and_default(name, "temperature" in added, from_run)
+                doc += f"\n    {name}: {text}"
+                parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        function.__signature__ = signature.replace(parameters=[*parameters, other_keywords])  # type: ignore[attr-defined]
+        function.__doc__ = doc
+        return function
+
+    return decorate

@@ -81,6 +81,7 @@ def parse_value(name: str, value: Any, kind: Any) -> Any:
             return _convert(value, alternative)
         except (ValueError, OverflowError, TypeError, RecursionError):
             continue
+    # Python refuses to print an integer of thousands of digits
     shown = "so large" if isinstance(value, int) and abs(value) > 2**1000 else repr(value)[:200]
     raise Refused(f"--{name} cannot be {shown}. It takes: {accepted_values(kind)}.")
 
@@ -119,6 +120,7 @@ def names_of(*groups: Any, **metadata: Any) -> list[str]:
 
 # %% ../../nbs/config/00_values.ipynb #ea1c94fe
 def _check_number(name: str, value: float, limits: Any) -> None:
+    """Refuse a number that is past the `limits` in its option's metadata."""
     if value > limits["at_most"]:
         raise Refused(f"--{name} must be at most {limits['at_most']:,}.")
     if limits["at_least"] is not None and value < limits["at_least"]:

@@ -29,11 +29,10 @@ from fsdpqlora.data.corpus import (
     damaged_file,
     split_and_weigh,
 )
-from .examples import Placed, Tally, dummy_examples, examples_of
-from .folders import file_notes
+from .examples import DUMMY_ROWS, Placed, Tally, dummy_examples, examples_of
 from .images import Vision, image_root
 from .layouts import known_columns
-from .sources import is_dummy, is_path, parts_of, read_examples
+from .sources import file_notes, for_validation, is_dummy, is_path, parts_of, read_examples
 from .tokenizer import chat_options
 from ..errors import Refused, user_path
 from ..folder import PRIVATE_FOLDER, file_digest, write_record, written_aside
@@ -70,7 +69,8 @@ def _write_examples(folder: Path, names: list[str], examples: Iterable[Placed], 
             files["images"].write(json.dumps(images).encode() + b"\n")
             content.update("".join(Path(image).name for image in images).encode())
             place_number = tally.places.setdefault(place, len(tally.places))
-            files["rows"].write(np.array([tally.tokens, tally.tokens + len(ids), place_number, number]).tobytes())
+            start = tally.tokens  # Where this example begins in `ids` and `trained`
+            files["rows"].write(np.array([start, start + len(ids), place_number, number]).tobytes())
 
             tally.tokens += len(ids)
             tally.trained_tokens += int(trained.sum())
@@ -79,7 +79,8 @@ def _write_examples(folder: Path, names: list[str], examples: Iterable[Placed], 
     return content.hexdigest()
 
 # %% ../../nbs/data/23_building.ipynb #ad8ade9c
-def _write(folder: Path, examples: Iterable[Placed], tally: Tally, config: Config, added_tokens: dict) -> None:
+def _write_corpus(folder: Path, examples: Iterable[Placed], tally: Tally, config: Config, added_tokens: dict) -> None:
+    """Write the examples and then their audit. A corpus with nothing to learn is refused."""
     names = _file_names(config)
     digest = _write_examples(folder, names, examples, tally)
     if not tally.tokens and tally.lost_labels:
@@ -114,19 +115,21 @@ def _write_unless_cached(path: Path, examples: Iterable[Placed], tally: Tally, c
     try:
         with written_aside(path) as aside:
             aside.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-            _write(aside, examples, tally, config, added)
+            _write_corpus(aside, examples, tally, config, added)
     except OSError as error:
         if not path.exists():  # Otherwise another run wrote the same corpus first
             raise Refused(f"Cannot write to {home()}: {error.strerror}. Set FSDPQLORA_HOME to another disk.") from None
 
 # %% ../../nbs/data/23_building.ipynb #f123e6cb
 def _hash_options(key: xxhash.xxh3_128, config: Config) -> None:
+    """Add to the cache's key the options that change tokens or masks."""
     masking = CORPUS_FORMAT, MASK_RULES, config.context_length, config.train_on_prompt, config.train_on
     key.update(repr(masking).encode())
     key.update(repr((config.row_kind, "row" in config.loss_asks)).encode())
 
 
 def _hash_tokenizer(key: xxhash.xxh3_128, tokenizer: Any, config: Config, vision: Vision | None) -> None:
+    """Add to the cache's key all that turns a row into tokens."""
     key.update(
         f"{tokenizer.backend_tokenizer.to_str()}{tokenizer.chat_template}{tokenizer.special_tokens_map}".encode()
     )
@@ -136,6 +139,7 @@ def _hash_tokenizer(key: xxhash.xxh3_128, tokenizer: Any, config: Config, vision
 
 
 def _hash_rows(key: xxhash.xxh3_128, source: Any, config: Config, vision: Vision | None) -> None:
+    """Add every row to the cache's key. This reads the data, but tokenizes nothing."""
     for item in read_examples(source, config, bool(vision)):
         key.update(item.serialized + f"{item.place}{item.number}{item.unused}".encode())
         if vision and not vision.size and item.example.images:  # This model's tokens depend on each image's size
@@ -161,7 +165,7 @@ def build_corpus(
     _hash_options(key, config)
     tally = Tally()
     if is_dummy(source):
-        if (config.dataset_samples or 512) * int(config.context_length) > DUMMY_TOKENS:
+        if (config.dataset_samples or DUMMY_ROWS) * int(config.context_length) > DUMMY_TOKENS:
             raise Refused(
                 f"`dummy` makes up at most {DUMMY_TOKENS:,} tokens. Lower --dataset_samples or --context_length."
             )
@@ -219,6 +223,5 @@ def build_corpora(
         return split_and_weigh(corpus, config)
     if any(part.weight != 1 for part in parts_of(config.eval_dataset, config)):
         raise Refused("Each row of --eval_dataset counts once. Leave out its weight.")
-    whole = replace(config, dataset_samples=None, dataset_subset=None, dataset_split=None)
-    held_out = build_corpus(config.eval_dataset, whole, tokenizer, vocabulary, vision, day)
+    held_out = build_corpus(config.eval_dataset, for_validation(config), tokenizer, vocabulary, vision, day)
     return split_and_weigh(corpus, config)[0], held_out

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any
 
 from .layouts import ParsedRow
-from .templates import ChatTemplate
+from .templates import ChatTemplate, any_of
 from .turns import IMAGE, Message
 
 # %% ../../nbs/data/11_escaping.ipynb #f6011c8a
@@ -26,15 +26,16 @@ _THOUGHT_TAG = re.compile(r"</?think>|\[/?THINK\]")
 
 @lru_cache(maxsize=16)
 def _token_pattern(chat: ChatTemplate, in_reply: bool) -> re.Pattern:
+    """The special tokens to escape. In a reply, those are only the ones that frame turns."""
     tokenizer = chat.tokenizer
     tokens = chat.turn_tokens | {tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token}
     if not in_reply:
         tokens |= {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
-    marked = [token for token in tokens if token and token != IMAGE and not _THOUGHT_TAG.fullmatch(token)]
-    return re.compile("|".join(map(re.escape, sorted(marked, key=len, reverse=True))))
+    return any_of(token for token in tokens if token and token != IMAGE and not _THOUGHT_TAG.fullmatch(token))
 
 
 def _marked(value: Any, tokens: re.Pattern) -> Any:
+    """`value`, with the punctuation of each of `tokens` swapped for marks, at any depth."""
     if isinstance(value, str):
         return tokens.sub(lambda match: match[0].translate(_HIDE), value)
     if isinstance(value, dict):
@@ -53,6 +54,7 @@ def without_stops(reply: str, chat: ChatTemplate) -> str:
 
 
 def _marked_turn(turn: Message, chat: ChatTemplate) -> Message:
+    """A turn with its typed tokens marked. A reply first loses any stop tokens at its end."""
     is_reply = turn["role"] == "assistant"
     if is_reply:
         turn = turn | {"content": without_stops(turn["content"], chat)}
@@ -62,7 +64,7 @@ def _marked_turn(turn: Message, chat: ChatTemplate) -> Message:
 def escaped(example: ParsedRow, chat: ChatTemplate) -> ParsedRow:
     """A conversation, with the tokens that are typed in it marked."""
     messages = [_marked_turn(turn, chat) for turn in example.messages]
-    return replace(example, messages=messages, tools=_marked(example.tools, _token_pattern(chat, False)))
+    return replace(example, messages=messages, tools=_marked(example.tools, _token_pattern(chat, in_reply=False)))
 
 
 def unescaped(text: str) -> str:

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..config import Config
 from .layouts import ParsedRow
-from .repairs import split_thought
-from .sources import is_dummy, read_examples
+from .repairs import reasoning_of
+from .sources import for_validation, is_dummy, read_examples
 from .templates import ChatTemplate, Renderer
 from ..errors import Refused
 
@@ -89,19 +89,15 @@ def _needs(example: ParsedRow, switch: str | None) -> Iterator[str]:
     for turn in example.messages:
         if turn.get("tool_calls") or turn["role"] == "tool":
             yield "calls"
-        if turn["role"] == "assistant" and switch not in example.options:
-            reasoning = turn.get("reasoning_content") or split_thought(turn["content"])[0]
-            if reasoning:
-                yield "thinking"
+        if turn["role"] == "assistant" and switch not in example.options and reasoning_of(turn):
+            yield "thinking"
 
 
 def _needs_among(lacking: set[str], switch: str | None, config: Config, sees_images: bool) -> set[str]:
     """Which of the `lacking` features some training or validation row needs."""
-    sources = [source for source in (config.dataset, config.eval_dataset) if source is not None]
-    configs = [config, replace(config, dataset_samples=None, dataset_subset=None, dataset_split=None)]
     needed: set[str] = set()
-    for source, source_config in zip(sources, configs, strict=False):
-        if needed == lacking or is_dummy(source):
+    for source, source_config in ((config.dataset, config), (config.eval_dataset, for_validation(config))):
+        if source is None or needed == lacking or is_dummy(source):
             continue
         for item in read_examples(source, source_config, sees_images):
             for side in filter(None, (item.example, item.example.rejected)):

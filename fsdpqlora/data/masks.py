@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['THINKING_OFF', 'Result', 'Exchange', 'exchange', 'is_clean_seam', 'Masked', 'Rendering', 'is_reply', 'ChatFormat',
-           'tokenize']
+           'tokenize', 'expanded']
 
 # %% ../../nbs/data/12_masks.ipynb #0f48501e
 import json
+import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
@@ -22,7 +23,16 @@ import numpy as np
 
 from .escaping import Span, Tokens, encode, encode_within, spelt_out, unescaped, without_stops
 from .layouts import ParsedRow
-from .repairs import SPOILING, candidates, in_call_order, lost_pieces, shows, split_thought, with_ids
+from fsdpqlora.data.repairs import (
+    SPOILING,
+    candidates,
+    in_call_order,
+    lost_pieces,
+    reasoning_of,
+    shows,
+    split_thought,
+    with_ids,
+)
 from .templates import ChatTemplate
 from .tokenizer import chat_options
 from .turns import Message
@@ -55,6 +65,7 @@ def _new_text(chat: ChatTemplate, turns: list[Message], tools: list | None) -> s
 
 # %% ../../nbs/data/12_masks.ipynb #7600b9e7
 def _as_trained(chat: ChatTemplate, turn: Message) -> Message:
+    """A reply without typed stop tokens. A typed thought moves to `reasoning_content`, if the template reads that."""
     content = without_stops(turn["content"], chat)
     reasoning = turn.get("reasoning_content")
     if chat.knows_reasoning and not reasoning and content.lstrip().startswith("<think>"):
@@ -74,7 +85,7 @@ def _with_thought(chat: ChatTemplate, prompt: str, reply: str, turn: Message) ->
     prompt_opens = bool(opening_tag) and prompt.rstrip().endswith(opening_tag)
     prompt_closes = bool(closing_tag) and prompt.rstrip().endswith(closing_tag)
 
-    reasoning = turn.get("reasoning_content") or split_thought(turn["content"])[0]
+    reasoning = reasoning_of(turn)
     if reasoning:
         # A short thought may be found in the answer by chance, so its closing tag must be there too
         has_thought = chat.writes_reasoning or closing_tag in reply or "</think>" in reply
@@ -122,7 +133,8 @@ def exchange(chat: ChatTemplate, history: list[Message], turn: Message, tools: l
         turn = turn | {"content": thought + answer.replace("</think>", _MENTION)}
     prompt = chat.render(history, tools, add_generation_prompt=True)
     whole = chat.render([*history, turn], tools)
-    reply = whole[len(prompt) :] if whole.startswith(prompt) else _new_text(chat, [*history, turn], tools)
+    keeps_history = whole.startswith(prompt)  # Some templates rewrite it once it has a reply
+    reply = whole[len(prompt) :] if keeps_history else _new_text(chat, [*history, turn], tools)
     reply = _with_thought(chat, prompt, reply, turn)
     reply = _through_stop(chat, reply, "tool_calls" in turn)
     return Exchange(prompt, reply.replace(_MENTION, "</think>"), whole.replace(_MENTION, "</think>"))
@@ -157,7 +169,8 @@ def _ids_of(chat: ChatTemplate, text: str) -> list[int]:
 def is_clean_seam(chat: ChatTemplate, text: str, start: int) -> bool:
     """Whether the text before `start` has the same tokens with and without what follows."""
     # Tokens never merge across a special token, so a few characters since the last of those are enough to look at
-    tail = chat.token.split(text[max(0, start - 48) : start])[-1][-8:]
+    lookback = 48  # Characters: enough to hold a whole special token before the last eight
+    tail = chat.token.split(text[max(0, start - lookback) : start])[-1][-8:]
     head = text[start : start + 16]
     if not tail or chat.token.match(text, start):
         return True
@@ -187,7 +200,9 @@ class Rendering:
 THINKING_OFF = "note: thinking is off, so the prompt has an empty thought, and the reasoning comes after it"
 
 
-def _check(chat: ChatTemplate, rendering: Rendering, turns: list[Message], prompt: str, reply: str) -> None:
+def _record_lost_pieces(
+    chat: ChatTemplate, rendering: Rendering, turns: list[Message], prompt: str, reply: str
+) -> None:
     """Record what is missing of `turns`, the last of which is the reply."""
     rendering.lost |= lost_pieces(_as_trained(chat, turns[-1]), reply)
     if not chat.writes_parallel_calls and any(len(turn.get("tool_calls", [])) > 1 for turn in turns):
@@ -200,14 +215,13 @@ def _check(chat: ChatTemplate, rendering: Rendering, turns: list[Message], promp
             lost.remove("reasoning")
             lost.add("the reasoning of a turn that is only context")
         rendering.lost |= lost
-    has_reasoning = turns[-1].get("reasoning_content") or split_thought(turns[-1]["content"])[0]
-    closing_tag = chat.thought[1].strip()
-    if has_reasoning and closing_tag and prompt.rstrip().endswith(closing_tag):
+    closing_tag = chat.thought.closing.strip()
+    if reasoning_of(turns[-1]) and closing_tag and prompt.rstrip().endswith(closing_tag):
         rendering.notes.add(THINKING_OFF)
 
 # %% ../../nbs/data/12_masks.ipynb #4634910f
 def _exchanges(
-    chat: ChatTemplate, example: ParsedRow, trained: list[int], longest: int, rendering: Rendering
+    chat: ChatTemplate, example: ParsedRow, trained: list[int], longest: float, rendering: Rendering
 ) -> Iterator[tuple[int, Exchange]]:
     """Each trained turn's exchange. Once prompts have more than `longest` characters, only the last is rendered."""
     is_too_long = False
@@ -225,12 +239,16 @@ def _exchanges(
         is_too_long = len(current.prompt) > longest
 
 # %% ../../nbs/data/12_masks.ipynb #b213cb89
-def _add_replies(chat: ChatTemplate, rendering: Rendering, example: ParsedRow, trained: list[int], longest: int) -> str:
+def _add_replies(
+    chat: ChatTemplate, rendering: Rendering, example: ParsedRow, trained: list[int], longest: float
+) -> str:
     """Add the examples of the trained turns, and return the template's rendering as far as the last."""
     whole = ""
     first_unchecked = 0
     for index, current in _exchanges(chat, example, trained, longest, rendering):
-        _check(chat, rendering, example.messages[first_unchecked : index + 1], current.prompt, current.reply)
+        _record_lost_pieces(
+            chat, rendering, example.messages[first_unchecked : index + 1], current.prompt, current.reply
+        )
         text = current.prompt + current.reply
         start = len(current.prompt)
         spans = [(start, len(text))]
@@ -262,7 +280,7 @@ def _add_by_shortcut(chat: ChatTemplate, rendering: Rendering, example: ParsedRo
     previous_end = 0
     for index, (start, end) in zip(trained, spans, strict=True):
         turns = example.messages[first_unchecked : index + 1]
-        _check(chat, rendering, turns, text[previous_end:start], text[start:end])
+        _record_lost_pieces(chat, rendering, turns, text[previous_end:start], text[start:end])
         first_unchecked = index + 1
         previous_end = end
     rendering.examples.append(Masked(text, spans))
@@ -275,7 +293,8 @@ def is_reply(message: Message) -> bool:
     return message["role"] == "assistant" and bool(says)
 
 
-def _rendering(chat: ChatTemplate, example: ParsedRow, only_last: bool, longest: int) -> Rendering:
+def _rendering(chat: ChatTemplate, example: ParsedRow, only_last: bool, longest: float) -> Rendering:
+    """A conversation's examples and what they lost, with no repair tried."""
     rendering = Rendering()
     messages = example.messages
     trained = [index for index, turn in enumerate(messages) if is_reply(turn) and turn.get("train", True)]
@@ -348,7 +367,7 @@ class ChatFormat(ChatTemplate):
             example = with_ids(example)
         return chat, example
 
-    def rendering(self, example: ParsedRow, only_last: bool = False, longest: int = 2**62) -> Rendering:
+    def rendering(self, example: ParsedRow, only_last: bool = False, longest: float = math.inf) -> Rendering:
         """A conversation's examples. Prompts of more than `longest` characters are known not to fit the context."""
         chat, example = self._prepared(example)
 
@@ -359,11 +378,10 @@ class ChatFormat(ChatTemplate):
         try:
             rendering, repairs = _repaired(example, attempt)
         except Refused as refusal:
-            message = str(refusal)
             has_tools = any("tool_calls" in turn or turn["role"] == "tool" for turn in example.messages)
             if has_tools and not chat.writes_results:
-                message += " This template knows no tools."
-            raise Refused(message) from None
+                raise Refused(f"{refusal} This template knows no tools.") from None
+            raise Refused(str(refusal)) from None
         rendering.notes |= {f"repaired: {repair}" for repair in repairs}
         return rendering
 
@@ -390,12 +408,13 @@ class ChatFormat(ChatTemplate):
 
 # %% ../../nbs/data/12_masks.ipynb #9fd4cdb6
 def _encode_apart(tokenizer: Any, text: str, seam: int) -> Tokens:
+    """The tokens of `text`, none of which crosses `seam`."""
     first = tokenizer.backend_tokenizer.encode(text[:seam], add_special_tokens=False)
     ids, offsets = encode_within(tokenizer, text, seam, len(text))
     return first.ids + ids, first.offsets + offsets
 
 
-def _mask(offsets: list[Span], spans: list[Span]) -> np.ndarray:
+def _token_mask(offsets: list[Span], spans: list[Span]) -> np.ndarray:
     """Whether each token is trained, given the characters of each token and the characters that are trained."""
     token_start = itemgetter(0)
     token_end = itemgetter(1)
@@ -426,7 +445,7 @@ def tokenize(
         seam = seams[index] if seams else None
         tokens = _encode_apart(tokenizer, unescaped(texts[index]), seam) if seam else (encoding.ids, encoding.offsets)
         ids, offsets = spelt_out(tokenizer, texts[index], tokens)
-        if text_spans is None:
+        if text_spans is None:  # Plain text
             has_stop = bool(ids) and ids[-1] in stops
             if ids[:1] != start:
                 ids = start + ids
@@ -434,7 +453,23 @@ def tokenize(
                 ids = [*ids, eos]
             trained = np.ones(len(ids), bool)
         else:
-            trained = _mask(offsets, text_spans)
+            trained = _token_mask(offsets, text_spans)
         trained[:1] = False  # Nothing predicts the first token
         rows.append((np.array(ids, dtype=np.int32), trained))
     return rows
+
+# %% ../../nbs/data/12_masks.ipynb #6cace429
+def expanded(example: Masked, mark: str, expansions: list[str]) -> Masked:
+    """An example with each of its marks replaced by the next expansion."""
+    first, *rest = example.text.split(mark)
+    if len(rest) > len(expansions):
+        raise Refused(f"there are {len(expansions)} images and {len(rest)} {mark} marks. Give one for each image.")
+
+    def moved(position: int) -> int:
+        n_marks_before = example.text.count(mark, 0, position)
+        return position + sum(len(expansion) - len(mark) for expansion in expansions[:n_marks_before])
+
+    text = first + "".join(expansion + after for expansion, after in zip(expansions, rest, strict=False))
+    spans = [(moved(start), moved(stop)) for start, stop in example.spans or []]
+    seam = None if example.seam is None else moved(example.seam)
+    return replace(example, text=text, spans=spans, seam=seam)

@@ -16,6 +16,7 @@ import numpy as np
 from ..config import Config
 from fsdpqlora.data.layouts import (
     CHOSEN,
+    LABELS,
     PROMPTS,
     REJECTED,
     RESPONSES,
@@ -26,9 +27,9 @@ from fsdpqlora.data.layouts import (
     parse_row,
     row_cells,
     unpacked_turns,
+    verdict_of,
 )
 from .turns import TurnReader, as_text, decoded
-from .verdicts import LABELS, verdict_of
 from ..errors import Refused
 from ..example import TokenSequence
 

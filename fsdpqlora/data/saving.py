@@ -16,16 +16,17 @@ from transformers import GenerationConfig
 from .images import PROCESSOR_FILES
 from .templates import ChatTemplate, Renderer, in_form
 from .tokenizer import Template, chat_options, start_jinja, template_digest
+from .turns import as_list
 from ..folder import write_json
 from ..weights.shards import read_json
 
 # %% ../../nbs/data/25_saving.ipynb #e517711a
-def _literal(value: Any) -> str:
+def _jinja_literal(value: Any) -> str:
     """A value as Jinja source. No text in it can end the tag that holds it."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+        return "{ " + ", ".join(f"{_jinja_literal(key)}: {_jinja_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
+        return f"[{', '.join(map(_jinja_literal, value))}]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
@@ -33,9 +34,9 @@ def _system_jinja(tokenizer: Any, system: str) -> str:
     """Jinja that gives a conversation this system prompt, unless it has one."""
     chat = Renderer(tokenizer)
     if "ZqS" in chat.probe([{"role": "system", "content": "ZqS"}, {"role": "user", "content": "Hi"}]):
-        messages = f"[{_literal(in_form({'role': 'system', 'content': system}, chat.form))}] + messages"
+        messages = f"[{_jinja_literal(in_form({'role': 'system', 'content': system}, chat.form))}] + messages"
     else:  # The template has no such role, so training put the text at the start of the user's turn
-        start = _literal(f"{system}\n\n")
+        start = _jinja_literal(f"{system}\n\n")
         messages = f"[{{ 'role': 'user', 'content': {start} + messages[0]['content'] }}] + messages[1:]"
     return f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {messages} %}}{{% endif %}}"
 
@@ -47,7 +48,7 @@ def standalone_template(tokenizer: Any) -> Template:
         return start_jinja(tokenizer) + "{% for message in messages %}{{ message['content'] }}{% endfor %}"
     prefix = ""
     for name, value in options.get("chat_template_kwargs", {}).items():
-        prefix += f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}"
+        prefix += f"{{% if {name} is not defined %}}{{% set {name} = {_jinja_literal(value)} %}}{{% endif %}}"
     if options.get("system_prompt"):
         prefix += _system_jinja(tokenizer, options["system_prompt"])
     template = tokenizer.chat_template
@@ -55,6 +56,7 @@ def standalone_template(tokenizer: Any) -> Template:
 
 # %% ../../nbs/data/25_saving.ipynb #bb464849
 def _portable_config(saved: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """A saved `tokenizer_config.json`, changed so that transformers 4 and other tools load it too."""
     left_out = ("backend", "is_local", "local_files_only", "auto_map", "name_or_path")
     config = {key: value for key, value in saved.items() if key not in left_out}
     # transformers 4 wants a list of special tokens under one key, and a mapping of named ones under another
@@ -105,10 +107,7 @@ def write_generation_config(tokenizer: Any, source: Path, folder: Path) -> None:
     else:  # transformers then goes by the model's config, which the file that we write would hide
         fields = read_json(source / "config.json")
         config = GenerationConfig.from_model_config(fields).to_diff_dict()
-    listed = config.get("eos_token_id")
-    if not isinstance(listed, list):
-        listed = [listed]
-    stops = {token for token in listed if token is not None}
+    stops = set(as_list(config.get("eos_token_id"))) - {None}
     if tokenizer is not None:
         stops |= ChatTemplate(tokenizer).stop_ids
     config |= {"eos_token_id": sorted(stops) or None, "_from_model_config": False}

@@ -18,7 +18,7 @@ from ..inference.tuned import TunedModel
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE, adapt, file_name, targeted
 from ..training.checkpoints import trained_tensors
 from ..weights.linear import QuantizedLinear
-from ..weights.store import row_pieces
+from ..weights.store import save_tensors
 from ..weights.writer import Specs, write_tensors
 
 # %% ../../nbs/exporting/02_adapter.ipynb #916fbb31
@@ -69,7 +69,4 @@ def write_plain_adapter(tuned: TunedModel, folder: Path, rank: int) -> None:
 # %% ../../nbs/exporting/02_adapter.ipynb #caa7e4d6
 def write_adapter_weights(weights: Path, folder: Path) -> None:
     """Write PEFT's file of weights from a checkpoint, or from another such file."""
-    tensors = trained_tensors(weights)
-    with (folder / WEIGHTS_FILE).open("wb") as file:
-        pieces = (piece for tensor in tensors.values() for piece in row_pieces(tensor))
-        write_tensors(file, {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}, pieces)
+    save_tensors(folder / WEIGHTS_FILE, trained_tensors(weights))

@@ -21,13 +21,14 @@ from ..config import Config
 from ..config.losses import LOSSES, asks_with_inputs
 from ..config.options import OBJECTIVE_OPTIONS
 from ..config.values import parse_value
+from ..data.turns import as_list
 from ..display import say
 from ..errors import Refused
 from .adapter import write_adapter_weights
-from ..folder import RunFolder, Tail, best_step, result_step
+from ..folder import RunFolder, Tail, best_step, result_step, step_of
 from ..model.adapters import CONFIG_FILE, WEIGHTS_FILE
 from ..ownership import has_result, own_results, result_files, written_list
-from ..training.results import newest_adapter
+from ..training.checkpoints import newest_adapter
 
 # %% ../../nbs/exporting/03_sharing.ipynb #b6abdbd0
 _SHOWN = ["train_type", "context_length", "optimizer", "lr", "lr_scheduler", "wd"]
@@ -37,8 +38,7 @@ _SHOWN_OF_ADAPTER = ["lora_rank", "lora_alpha", "lora_dropout", "lora_target_mod
 def _run_facts(record: dict[str, Any], is_adapter: bool, last_step: int) -> dict[str, Any]:
     """What a run trained, on what data, and with which options."""
     config = record["config"]
-    entries = config["dataset"] if isinstance(config["dataset"], list) else [config["dataset"]]
-    sources = [entry["path"] if isinstance(entry, dict) else entry for entry in entries]
+    sources = [entry["path"] if isinstance(entry, dict) else entry for entry in as_list(config["dataset"])]
     shown = list(_SHOWN)
     if is_adapter:
         shown += _SHOWN_OF_ADAPTER
@@ -71,7 +71,7 @@ def model_card(folder: RunFolder, step: int) -> str:
         facts["Validation loss, before and after"] = f"{eval_losses[0]:.3f}, {eval_losses[-1]:.3f}"
     if record.get("result_is_best") and step == best_step(Tail(folder.metrics).new_records()):
         facts["Result"] = f"step {step}, which had the lowest validation loss"
-    rows = "".join(f"| {name} | {_as_text(value)} |\n" for name, value in facts.items())
+    rows = "".join(f"| {name} | {_markdown_escaped(value)} |\n" for name, value in facts.items())
 
     is_on_hub = bool(record["model"]["revision"])
     base = f"base_model: {json.dumps(config['model_name'])}\n" if is_on_hub else ""
@@ -91,7 +91,7 @@ def model_card(folder: RunFolder, step: int) -> str:
     )
 
 
-def _as_text(value: Any) -> str:
+def _markdown_escaped(value: Any) -> str:
     """`value`, escaped so that neither HTML nor Markdown reads anything into it."""
     return re.sub(r"[|\[\]*`$\n]", lambda match: f"&#{ord(match[0])};", html.escape(str(value)))
 
@@ -143,7 +143,7 @@ def push_step(folder: RunFolder, step: int | str, name: str, private: bool = Tru
     with tempfile.TemporaryDirectory(dir=folder.logs) as aside:
         _, checkpoint = newest_adapter(folder.path, step)
         write_adapter_weights(checkpoint, Path(aside))
-        number = int(checkpoint.name.removeprefix("step-")) if checkpoint.is_dir() else result_step(folder)
+        number = step_of(checkpoint) if checkpoint.is_dir() else result_step(folder)
         if folder.path / "README.md" in own_results(folder):  # A card that the user has edited goes up as it is
             Path(aside, "README.md").write_text(model_card(folder, number), encoding="utf-8")
         return push_to_hub(folder, name, private, list(Path(aside).iterdir()))

@@ -88,30 +88,35 @@ def score_reply(metric: Metric, reply: str, reference: str | None, row: Any, ori
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 
+def _normal_interval(values: Any) -> list[float] | None:
+    """The mean of `values`, less and plus `_Z` standard errors; `None` for a single value."""
+    if len(values) == 1:
+        return None
+    mean = float(np.mean(values))
+    half = _Z * float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    return [mean - half, mean + half]
+
+
 def interval(scores: Sequence[float]) -> list[float] | None:
     """The 95% confidence interval of their mean; `None` if one score cannot tell."""
     count = len(scores)
     mean = float(np.mean(scores))
-    if set(scores) <= {0, 1}:
+    if set(scores) <= {0, 1}:  # Right or wrong: Wilson's interval
         centre = (mean * count + _Z**2 / 2) / (count + _Z**2)
         half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
         return [max(0.0, centre - half), min(1.0, centre + half)]
-    if count == 1:
-        return None
-    half = _Z * float(np.std(scores, ddof=1)) / math.sqrt(count)
-    return [mean - half, mean + half]
+    return _normal_interval(scores)
 
 # %% ../../nbs/inference/05_metrics.ipynb #28977750
 def difference(base: Sequence[float], tuned: Sequence[float]) -> dict[str, Any]:
     """The `mean` of tuned less base, and its `interval`."""
     gains = np.subtract(tuned, base, dtype=float)
     mean = float(gains.mean())
-    if {*base, *tuned} <= {0, 1}:
+    if {*base, *tuned} <= {0, 1}:  # Right or wrong: Agresti and Min's interval for pairs
         count = len(gains) + 2  # Half a row for each of the four outcomes
         won = float((gains > 0).sum()) + 0.5
         lost = float((gains < 0).sum()) + 0.5
         centre = (won - lost) / count
         half = _Z * math.sqrt(won + lost - (won - lost) ** 2 / count) / count
         return {"mean": mean, "interval": [max(-1.0, centre - half), min(1.0, centre + half)]}
-    half = _Z * float(gains.std(ddof=1)) / math.sqrt(len(gains)) if len(gains) > 1 else math.nan
-    return {"mean": mean, "interval": None if math.isnan(half) else [mean - half, mean + half]}
+    return {"mean": mean, "interval": _normal_interval(gains)}

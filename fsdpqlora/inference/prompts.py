@@ -19,14 +19,12 @@ from ..data.escaping import encode, escaped
 from ..data.formatted import as_formatted
 from ..data.images import Vision, image_path, image_root
 from ..data.layouts import ParsedRow, parse_row
-from ..data.masks import ChatFormat, Masked, is_reply
+from ..data.masks import ChatFormat, Masked, expanded, is_reply
 from ..data.preferences import row_kind, to_labelled, to_pair
-from ..data.processors import expanded
 from ..data.sources import read_examples
 from ..data.turns import column_key
-from ..errors import Refused
-from .answers import framing_ids, reply_text
-from .engine import Prompt
+from ..errors import Refused, refusals_at
+from .engine import Prompt, framing_ids, reply_text
 
 # %% ../../nbs/inference/04_prompts.ipynb #47d77dfa
 def conversation_prompt(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
@@ -36,9 +34,10 @@ def conversation_prompt(example: ParsedRow, chat: ChatFormat, vision: Vision | N
         return Prompt(chat.prompt_ids(example.messages, example.tools, example.options))
     paths = [root / image_path(image, root) for image in example.images]
     text = chat.prompt_text(vision.marked(example.messages, chat.probe), example.tools, example.options)
-    text = expanded(Masked(text, []), *vision.expansions(paths)[:2]).text
+    mark, expansions, _ = vision.expansions(paths)
+    text = expanded(Masked(text, []), mark, expansions).text
     ids = np.array(encode(chat.tokenizer, text)[0])
-    widened = vision.widen(ids, ids < 0, vision.placeholder(chat.tokenizer))[0]
+    widened, _ = vision.widen(ids, np.zeros_like(ids, bool), vision.placeholder(chat.tokenizer))
     return Prompt(widened.tolist(), [str(path) for path in paths])
 
 # %% ../../nbs/inference/04_prompts.ipynb #8df64853
@@ -79,6 +78,7 @@ def check_positions(prompts: list[Prompt], new_tokens: int, base: BaseModel, tun
 
 # %% ../../nbs/inference/04_prompts.ipynb #7237bdd9
 def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[ParsedRow, list[str]]:
+    """As `read_row`, but a row may have only a prompt."""
     kind = row_kind(row, config)
     if kind != "plain":
         read = to_pair if kind == "pairs" else to_labelled
@@ -159,10 +159,8 @@ def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) ->
         return _with_or_without_reply(row, *rest)
 
     for number, item in enumerate(read_examples(config.dataset, config, bool(vision), read)):
-        try:
+        with refusals_at(item.origin):
             prompt, shown, reference = _asked(item.example, chat, vision, image_root(config))
             if not (shown and prompt.ids):
                 raise Refused("the prompt is empty. Repair or remove that row.")
-        except Refused as refusal:
-            raise Refused(f"In {item.place} {item.number}, {refusal}") from None
-        yield Question(replace(prompt, number=number), shown, reference, f"{item.place} {item.number}", last_row)
+        yield Question(replace(prompt, number=number), shown, reference, item.origin, last_row)

@@ -11,7 +11,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +18,7 @@ import xxhash
 
 from ..display import say
 from ..errors import Refused
-from ..folder import PRIVATE_FILE, has_shape, keep_mode, try_lock, written_aside
+from ..folder import PRIVATE_FILE, has_shape, keep_mode, kept_name, try_lock, written_aside
 
 # %% ../../nbs/inference/06_replies.ipynb #9b3658a1
 Line = dict[str, Any]
@@ -28,6 +27,7 @@ _PARTS_OF_JOB = ["the model", "the rows", "the options"]
 
 
 def _with_checksum(line: Line) -> Line:
+    """A line's own fields in their usual order, and their checksum."""
     fields = {name: line[name] for name in _FIELDS if name in line}
     return fields | {"checksum": xxhash.xxh3_64_hexdigest(json.dumps(fields).encode())}
 
@@ -37,6 +37,7 @@ def _encoded(line: Line) -> bytes:
 
 
 def _parsed(text: bytes) -> Line | None:
+    """A line of the file; `None` if it is not JSON with a job and an index."""
     with suppress(ValueError, RecursionError):
         line = json.loads(text)
         if has_shape(line, {"job": str, "index": int}):
@@ -80,6 +81,7 @@ class ReplyFile:
             return [text for text in file if not _is_torn(text, self.job)]
 
     def _checked(self, line: Line | None, number: int) -> Line:
+        """`line`, unless it is no reply or is another job's."""
         remedy = "Choose another --output, or pass --overwrite true."
         if line is None or not (line.keys() >= {"base", "tuned"} or "reply" in line):
             raise Refused(f"In {self.path}, line {number} is not a reply that we wrote. {remedy}")
@@ -92,8 +94,7 @@ class ReplyFile:
     def _start_anew(self) -> None:
         """Empty the file. If anyone has edited it, keep a copy first."""
         if not all(map(_is_untouched, self._texts())):
-            candidates = (Path(f"{self.path}.kept-{number}") for number in count(1))
-            kept = next(path for path in candidates if not os.path.lexists(path))
+            kept = kept_name(self.path)
             with written_aside(kept) as aside:
                 aside.touch(PRIVATE_FILE)
                 aside.write_bytes(self.path.read_bytes())

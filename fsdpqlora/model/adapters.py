@@ -66,6 +66,7 @@ def _expert_parameters(model: nn.Module) -> list[str]:
 
 # %% ../../nbs/model/07_adapters.ipynb #873d2d51
 def _adaptable(model: PreTrainedModel) -> list[str]:
+    """The Linears of the blocks, but for those that the family leaves unadapted."""
     unadapted = set(family_of(model.config).unadapted)
     return [name for name in block_linears(model) if unadapted.isdisjoint(name.split("."))]
 
@@ -108,6 +109,7 @@ def _may_adapt_experts(config: Config) -> bool:
 
 
 def _expert_fields(parameters: list[str], config: Config) -> AdapterConfig:
+    """The fields of PEFT's config that put adapters on these parameters of the experts."""
     if not parameters and config.lora_expert_rank:
         raise Refused("--lora_expert_rank needs adapters on a mixture's experts, and this run has none. Leave it out.")
     if parameters and not _may_adapt_experts(config):
@@ -222,6 +224,7 @@ def fresh_values(seed: int) -> Values:
 
 # %% ../../nbs/model/07_adapters.ipynb #64a45f41
 def _peft_config(fields: AdapterConfig) -> Any:
+    """PEFT's `LoraConfig` of these fields, which checks them and fills in its defaults."""
     from peft import LoraConfig
 
     try:
@@ -245,15 +248,14 @@ BASE_FILE = "fsdpqlora.json"  # The options that say how the base was quantized,
 
 def save_adapter(parameters: dict[str, Tensor], adapter: AdapterConfig, folder: Path) -> None:
     """Write a PEFT adapter folder. Every rank must call this."""
-    gathered = map(whole, parameters.values())
     if this_rank() != 0:
-        for _ in gathered:  # Take part in each all-gather, and drop its result
-            pass
+        for parameter in parameters.values():
+            whole(parameter)  # Take part in the all-gather, and drop its result
         return
     specs = {name: (parameter.dtype, tuple(parameter.shape)) for name, parameter in parameters.items()}
     with written_aside(folder / WEIGHTS_FILE) as aside:
         with aside.open("wb") as file:
-            write_tensors(file, specs, gathered)
+            write_tensors(file, specs, map(whole, parameters.values()))  # One all-gather at a time
         with safe_open(aside, "pt") as saved:
             if any(tuple(saved.get_slice(name).get_shape()) != shape for name, (_, shape) in specs.items()):
                 raise OSError(f"{folder / WEIGHTS_FILE} does not read back as it was written.")
@@ -282,6 +284,7 @@ _FIELD_TYPES = {
 
 
 def _check_fields(name: str | Path, fields: AdapterConfig) -> None:
+    """Refuse an adapter whose config asks for anything that we do not compute."""
     if fields.get("peft_type") != "LORA":
         raise Refused(f"{name} is not a plain LoRA adapter (its type is {fields.get('peft_type')}). Use one that is.")
     start = fields.get("init_lora_weights", True)

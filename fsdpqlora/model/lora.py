@@ -32,7 +32,8 @@ def row_norms(layer: QuantizedLinear, like: Tensor, *factors: Tensor) -> Tensor:
         norms = []
         for span, rows in layer.pieces(like.new_empty(0, dtype=torch.float32)):
             if factors:
-                rows = rows.addmm(factors[0][span].float(), factors[1].float())
+                up, down = factors
+                rows = rows.addmm(up[span].float(), down.float())
             norms.append(rows.norm(dim=1))
         return torch.cat(norms)
 
@@ -75,6 +76,7 @@ class Adapted(nn.Module):
         return self.lora_magnitude_vector / norms
 
     def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
+        """The frozen matmul and LoRA's in one op. `dropped` is `x` after dropout."""
         base = self.base_layer
         adapter = (self.lora_A.weight, self.lora_B.weight, self.scaling)
         weight = base.codes, getattr(base, "scales", None), base.format, 0, base.out_features
@@ -83,11 +85,13 @@ class Adapted(nn.Module):
             return quantized_matmul(x, *weight, *adapter, None if dropped is x else dropped)
 
     def _plain(self, x: Tensor, dropped: Tensor) -> Tensor:
+        """The same from separate ops, which DoRA needs."""
         base = self.base_layer
         output = base.matmul(x, 0, base.out_features)
         factors = self.lora_A(dropped) * self.scaling, self.lora_B.weight.to(x.dtype).T
-        if self.lora_magnitude_vector is None:
+        if self.lora_magnitude_vector is None:  # LoRA
             return output.addmm_(*factors)
+        # DoRA rescales what the frozen weight and the adapter make of the input after dropout
         frozen = output if dropped is x else base.matmul(dropped, 0, base.out_features)
         return (output - frozen + self.gains() * frozen.addmm(*factors)).to(x.dtype)
 

@@ -32,7 +32,7 @@ from transformers.core_model_loading import (
 )
 
 from ..compat import ignored_tensors
-from ..errors import Refused
+from ..errors import Refused, first_few
 from .skeleton import is_tied, module_name, skeleton, slots_of, table_names
 from ..ranks import heartbeat
 from ..weights.saved import SavedWeights
@@ -59,6 +59,7 @@ def _only_joins(converter: WeightConverter) -> bool:
 
 # %% ../../nbs/model/02_names.ipynb #f33cd696
 def _targets(key: str, converter: WeightConverter | None) -> list[str]:
+    """The model's tensors that a converter makes, given the name `key` of the first."""
     patterns = converter.target_patterns if converter else [key]
     return [key.replace(patterns[0], pattern) for pattern in patterns]
 
@@ -98,6 +99,7 @@ def _in_memory(model: PreTrainedModel, names: Iterable[str]) -> dict[str, Source
 
 # %% ../../nbs/model/02_names.ipynb #51e772e5
 def _run_converter(model: PreTrainedModel, target: str, source: Source, tensors: Iterable[Tensor]) -> Tensor:
+    """The tensor `target`, as a fresh copy of transformers' converter makes it of the source's `tensors`."""
     converter: Any = deepcopy(source.converter)
     for name, pattern, tensor in zip(source.names, source.patterns, tensors, strict=True):
         converter.add_tensor(source.key, name, pattern, tensor)
@@ -106,6 +108,7 @@ def _run_converter(model: PreTrainedModel, target: str, source: Source, tensors:
 
 
 def _converted(model: PreTrainedModel, target: str, source: Source, saved: SavedWeights) -> Iterator[Tensor]:
+    """The values of a tensor that needs a converter, in the smallest pieces that the converter allows."""
     shape = model.state_dict()[target].shape
     step = source.converter.operations[0]  # type: ignore[union-attr]
     converts_each_expert_alone = len(shape) == 3 and len(source.names) == 1 and getattr(step, "dim", 1) != 0
@@ -137,9 +140,7 @@ def published_sources(model: PreTrainedModel) -> dict[str, Source]:
 
 # %% ../../nbs/model/02_names.ipynb #600b11e0
 def _refuse_tensors(saved: SavedWeights, problem: str, names: list[str]) -> NoReturn:
-    listed = ", ".join(names[:3])
-    if len(names) > 3:
-        listed += f" and {len(names) - 3} more"
+    listed = first_few(names, 3)
     raise Refused(f"{saved.checkpoint.name} {problem} tensor {listed}. Check that config.json fits the weights.")
 
 

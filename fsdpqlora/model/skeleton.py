@@ -41,6 +41,7 @@ from ..weights.store import Slot
 
 # %% ../../nbs/model/01_skeleton.ipynb #ebebd2fd
 def _check_config(folder: Path) -> None:
+    """Refuse a model whose `config.json` already shows that we cannot train it."""
     fields = read_json(folder / "config.json")
     kind = fields.get("model_type")
     family = FAMILIES.get(str(kind), Family())
@@ -64,6 +65,7 @@ def _check_config(folder: Path) -> None:
 
 # %% ../../nbs/model/01_skeleton.ipynb #b7461af2
 def _check_structure(model: PreTrainedModel) -> None:
+    """Refuse a skeleton whose head or blocks we cannot shard."""
     head = model.get_output_embeddings()
     blocks = find_blocks(model).values()
     weights = [id(weight) for block in blocks for weight in block.parameters() if weight.ndim > 1]

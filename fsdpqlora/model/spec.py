@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['ModelSpec', 'loads_tower', 'blocks_name', 'formats_for', 'format_of', 'expanded_order', 'expanded_tensors',
-           'with_adapter', 'new_spec']
+           'with_adapter', 'new_spec', 'ModelTensors', 'as_parts', 'stored_tensors']
 
 # %% ../../nbs/model/08_spec.ipynb #6938b459
+import math
 import shlex
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
@@ -20,12 +22,14 @@ from transformers import PreTrainedModel
 
 from ..config import Config
 from ..errors import Refused
-from ..kernels.formats import FORMATS, PUBLISHED
-from .adapters import AdapterConfig, new_adapter
+from ..kernels.formats import FORMATS, PUBLISHED, Parts, group_count, quantize
+from .adapters import AdapterConfig, Values, file_name, new_adapter
 from .families import family_of, find_blocks, in_tower, starts_at_zero, trains_projector
-from .skeleton import is_tied, module_name, skeleton, slots_of
+from .skeleton import is_tied, module_name, skeleton, slots_of, table_names
+from ..weights.linear import QuantizedLinear
 from ..weights.prequantized import saved_format
 from ..weights.shards import map_file
+from ..weights.store import Slot, Store
 
 # %% ../../nbs/model/08_spec.ipynb #eaeb7094
 @dataclass(frozen=True)
@@ -118,6 +122,7 @@ def expanded_tensors(path: str) -> dict[str, Tensor]:
 
 
 def _order_on_disk(path: str, model: PreTrainedModel) -> list[int]:
+    """As `expanded_order`, for weights that are expanded already."""
     prefix = f"{blocks_name(model)}."
     is_old = defaultdict[int, bool](bool)
     for name, tensor in expanded_tensors(path).items():
@@ -132,6 +137,7 @@ def _order_on_disk(path: str, model: PreTrainedModel) -> list[int]:
 
 
 def _expansion(folder: Path, model: PreTrainedModel, config: Config) -> ModelSpec:
+    """LLaMA-Pro's model spec, in which only the new blocks are trained."""
     path = config.llama_pro_path
     blocks = blocks_name(model)
     slots = slots_of(model)
@@ -186,3 +192,89 @@ def new_spec(folder: Path, model: PreTrainedModel, config: Config, adapter: Adap
     if saved:
         adapter = adapter | {"modules_to_save": saved}
     return with_adapter(format, adapter)
+
+# %% ../../nbs/model/08_spec.ipynb #8f461f2f
+class ModelTensors:
+    """Reads the tensors of a model spec's skeleton."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,  # From `spec.skeleton`
+        spec: ModelSpec,
+        read_stored: Callable[[str], Parts],  # By the original model's names
+        was_tied: bool,  # In the original model
+        trained: Values | None = None,  # Use these in place of what the model spec trains
+    ) -> None:
+        self.spec = spec
+        self.read_stored = read_stored
+        self.trained = trained
+        self.slots = slots_of(model)
+        self.blocks = blocks_name(model)
+        tables = table_names(model)
+        self.aliases = {f"{tables[-1]}.weight": f"{tables[0]}.weight"} if was_tied else {}
+        self.parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+
+    def is_trained(self, name: str) -> bool:
+        """Whether the model spec trains this tensor itself."""
+        return name in self.parameters and self.spec.trains(name)
+
+    def stored_name(self, name: str) -> str:
+        """What the original model calls it."""
+        return self.spec.source_block(self.aliases.get(name, name), self.blocks)[0]
+
+    def read(self, name: str) -> Parts:
+        """`codes` and any `scales`, or `values`, mapped."""
+        slot = self.slots[name]
+        if self.trained and self.is_trained(name):
+            return as_parts(self.trained(file_name(name), torch.empty(slot.shape, device="meta")), slot)
+        parts = self.read_stored(self.stored_name(name))
+        if "codes" in parts and not slot.quantized:  # An older store may hold a quantized router
+            layer = QuantizedLinear(parts, slot.matrix, format=self.spec.format)
+            return {"values": torch.cat([rows for _, rows in layer.pieces(torch.empty(0))])}
+        if self.spec.vocabulary and "values" in parts and parts["values"].shape != slot.shape:
+            return {"values": _resized(parts["values"], slot.shape[0])}
+        return parts
+
+    def linear(self, name: str, bias: Tensor | None = None, shards: int = 1) -> QuantizedLinear:
+        """A quantized tensor as a layer. The store's spare rows make every shard equal."""
+        n_rows = group_count(math.prod(self.slots[name].shape))
+        rows = slice(math.ceil(n_rows / shards) * shards)
+        parts = {key: part if key == "columns" else part[rows] for key, part in self.read(name).items()}
+        return QuantizedLinear(parts, self.slots[name].matrix, bias, self.spec.format)
+
+    def initial(self, name: str) -> Tensor:
+        """The whole tensor as training finds it."""
+        slot = self.slots[name]
+        _, in_new_block = self.spec.source_block(name, self.blocks)
+        if in_new_block and starts_at_zero(name):
+            return torch.zeros(slot.shape)
+        parts = self.read(name)
+        if "values" in parts:
+            return parts["values"]
+        if "scales" in parts:  # Quantized
+            matrix = torch.cat([rows for _, rows in self.linear(name).pieces(torch.empty(0))])
+        else:  # The `plain` format, whose codes are the values
+            matrix = parts["codes"].view(-1)[: math.prod(slot.shape)]
+        _, n_in = slot.matrix
+        return matrix.view(*slot.shape[:-2], -1, n_in).mT if slot.transposed else matrix.view(slot.shape)
+
+# %% ../../nbs/model/08_spec.ipynb #ba0a0310
+def _resized(table: Tensor, n_rows: int) -> Tensor:
+    """The base model's table for an adapter's vocabulary. It never saw the added tokens, so they get the mean row."""
+    added = table.mean(dim=0).expand(max(0, n_rows - len(table)), *table.shape[1:])
+    return torch.cat([table, added]) if len(added) else table[:n_rows]
+
+
+def as_parts(tensor: Tensor, slot: Slot) -> Parts:
+    """A whole tensor in the form that a `plain` store has."""
+    if not slot.quantized:
+        return {"values": tensor}
+    return quantize(tensor.mT if slot.transposed else tensor, "plain")
+
+
+def stored_tensors(
+    model: PreTrainedModel, spec: ModelSpec, store: Store, trained: Values | None = None
+) -> ModelTensors:
+    """The tensors of a model spec's skeleton, from a store."""
+    was_tied = f"{table_names(model)[-1]}.weight" not in store.manifest["tensors"]
+    return ModelTensors(model, spec, store.read, was_tied, trained)

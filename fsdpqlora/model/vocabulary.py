@@ -60,6 +60,7 @@ class Embedding(nn.Module):
         self.register_buffer("anchor", torch.empty(0, device="cpu"), persistent=False)
 
     def _rows(self, ids: Tensor) -> Tensor:
+        """The table's row for each id, on the model's device. This uses up `host_ids`."""
         if self.weight.device == self.anchor.device:
             return self.weight[ids.reshape(-1)]
         host_ids = self.host_ids

@@ -30,8 +30,7 @@ from fsdpqlora.model.families import (
 )
 from ..model.lora import trained_later
 from ..model.skeleton import module_name, table_names
-from ..model.spec import ModelSpec, loads_tower
-from ..model.tensors import ModelTensors, stored_tensors
+from ..model.spec import ModelSpec, ModelTensors, loads_tower, stored_tensors
 from ..model.vocabulary import Embedding, Head, TokenRows
 from .policy import apply_policy, make_mesh
 from ..ranks import compute_dtype, from_all_ranks

@@ -19,10 +19,9 @@ from ..config import Config
 from ..config.options import COLUMN_OPTIONS
 from ..data.batching import Schedule
 from ..data.building import build_corpora
-from ..data.columns import with_run_columns
 from ..data.corpus import Corpus
 from ..data.fitting import with_fitting_template
-from ..data.sources import is_dummy, with_class_columns, with_objective
+from ..data.sources import is_dummy, with_class_columns, with_objective, with_run_columns
 from ..data.tokenizer import has_tokenizer
 from ..errors import GIB, Refused
 from ..folder import RunFolder
@@ -31,12 +30,11 @@ from .choice import Resources
 from .defaults import default_context, with_defaults
 from .run_spec import RunSpec, chosen_tokenizer
 from .workload import Workload, largest_micro_batch, workload_of
-from ..training.adam8bit import BLOCK
+from ..training.checkpoints import newest_adapter
 from ..training.loop import steps_between_evals
 from ..training.objectives import check_loss
-from ..training.results import newest_adapter
 from ..training.splits import Split
-from ..training.state import MOMENTS
+from ..training.state import BLOCK, MOMENTS
 
 # %% ../../nbs/planning/10_preparing.ipynb #c5e57f9c
 def _forward_steps(asks: set[str], schedule: Schedule) -> float:

@@ -19,8 +19,7 @@ from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
 from ..inference.engine import Engine, Prompt
-from ..inference.generate import load_for_generation
-from ..inference.tuned import TunedModel, open_tuned
+from ..inference.tuned import TunedModel, load_for_generation, open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..parallel.assembly import assemble
 from ..ranks import compute_dtype

@@ -20,8 +20,7 @@ from ..config.settings import Sampling, Settings
 from ..data.batching import collate
 from ..exporting.merge import write_merged
 from ..inference.engine import Engine, Prompt
-from ..inference.generate import load_for_generation
-from ..inference.tuned import open_tuned
+from ..inference.tuned import load_for_generation, open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..model.families import find_blocks
 from ..model.skeleton import slots_of

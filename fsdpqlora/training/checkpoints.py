@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['CHECKPOINT_FORMAT', 'KEPT', 'PART_BYTES', 'saved_steps', 'is_shared', 'hold', 'save_checkpoint', 'newest_checkpoint',
-           'load_checkpoint', 'trained_tensors', 'best_saved_step', 'whole_checkpoint', 'kept_step']
+           'load_checkpoint', 'trained_tensors', 'best_saved_step', 'whole_checkpoint', 'kept_step', 'unsaved_work',
+           'check_result', 'newest_adapter']
 
 # %% ../../nbs/training/12_checkpoints.ipynb #e429b33d
 import fcntl
@@ -12,6 +13,7 @@ import os
 import pickle
 import re
 import shutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -28,12 +30,14 @@ from torch import Tensor
 
 from ..config.values import parse_value
 from ..errors import Damaged, Refused
-from ..folder import RunFolder, Tail, best_step, flush_to_disk, read_versioned, try_lock, write_record
+from ..folder import RunFolder, Tail, best_step, flush_to_disk, read_versioned, step_of, try_lock, write_record
 from ..machine import home
+from ..model.adapters import CONFIG_FILE, AdapterConfig, open_adapter
+from ..ownership import NOTES, changed_files, is_weights
 from ..parallel.policy import own_rows
-from ..ranks import from_all_ranks, from_rank_0, heartbeat, local, rank_count, this_rank, whole
+from ..ranks import from_all_ranks, from_rank_0, heartbeat, local, rank_count, this_rank, wait_for_ranks, whole
 from .state import TrainingState
-from ..weights.shards import map_file
+from ..weights.shards import map_file, read_json
 from ..weights.writer import digest, in_groups
 
 # %% ../../nbs/training/12_checkpoints.ipynb #9a917b46
@@ -51,7 +55,7 @@ def _plain_errors() -> Iterator[None]:
         try:
             yield
         except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
+            cause, _traceback = next(iter(error.failures.values()))
             raise cause.__context__ if isinstance(cause.__context__, OSError) else cause from None
 
 # %% ../../nbs/training/12_checkpoints.ipynb #eb5999e6
@@ -66,7 +70,7 @@ def is_shared(saves: Path) -> bool:
     if this_rank() == 0:
         saves.mkdir(exist_ok=True)
         marker.touch()
-    from_all_ranks(None)
+    wait_for_ranks()
     shared = all(from_all_ranks(marker.exists()))
     if this_rank() == 0:
         marker.unlink()
@@ -74,6 +78,7 @@ def is_shared(saves: Path) -> bool:
 
 # %% ../../nbs/training/12_checkpoints.ipynb #214de9b7
 def _save_part(tensors: dict[str, Tensor], path: Path, shared: bool) -> None:
+    """Write some tensors with DCP. If the ranks share no folder, rank 0 all-gathers and writes them."""
     if not shared:
         tensors = {name: whole(tensor).cpu() for name, tensor in tensors.items()}
     if shared or this_rank() == 0:
@@ -92,6 +97,7 @@ def hold(checkpoint: Path) -> IO[str]:
 
 
 def _remove_unless_read(checkpoint: Path) -> None:
+    """Delete a checkpoint, unless a reader has a `hold` on it."""
     with (checkpoint / "state.json").open("a") as file:
         if try_lock(file):  # Otherwise it goes at a later save
             shutil.rmtree(checkpoint)
@@ -109,8 +115,9 @@ def save_checkpoint(
     final = folder / f"step-{state.step:08}"
     if this_rank() == 0:
         shutil.rmtree(aside, ignore_errors=True)
-    from_all_ranks(None)
-    for number, names in enumerate(in_groups({name: 4 * size for name, size in state.sizes().items()}, PART_BYTES)):
+    wait_for_ranks()
+    n_bytes = {name: size * torch.float32.itemsize for name, size in state.sizes().items()}
+    for number, names in enumerate(in_groups(n_bytes, PART_BYTES)):
         _save_part(state.tensors(names), aside / f"part-{number}", shared)
     # The ranks that can see the files share the work of their checksums
     own_files = []
@@ -136,6 +143,8 @@ def save_checkpoint(
 
 # %% ../../nbs/training/12_checkpoints.ipynb #e5153b4a
 class _IndexUnpickler(pickle.Unpickler):
+    """Unpickles only the classes that DCP's index is made of."""
+
     def find_class(self, module: str, name: str) -> Any:
         described = module in ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
         if described or module in ("torch", "torch.serialization", "pathlib", "pathlib._local"):
@@ -146,13 +155,16 @@ class _IndexUnpickler(pickle.Unpickler):
         raise Refused(f"A checkpoint's index refers to {module}.{name}, and loading it could run code. Delete it.")
 
 
-class _Reader(dcp.FileSystemReader):
+class _SafeReader(dcp.FileSystemReader):
+    """DCP's reader, with an index that cannot run code."""
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         with (Path(self.path) / ".metadata").open("rb") as file:
             return _IndexUnpickler(file).load()
 
 # %% ../../nbs/training/12_checkpoints.ipynb #b7886326
 def _damaged_file(path: Path) -> Path | None:
+    """The first of a checkpoint's files that is missing or fails its checksum."""
     try:
         files = read_versioned(path / "state.json", CHECKPOINT_FORMAT, {"files": dict, "step": int})["files"]
     except Damaged:
@@ -174,13 +186,15 @@ def newest_checkpoint(folder: Path) -> tuple[Path | None, list[str]]:
     return None, complaints
 
 # %% ../../nbs/training/12_checkpoints.ipynb #08d0627b
-def _parts(path: Path) -> Iterator[tuple[_Reader, dict[str, torch.Size]]]:
+def _saved_parts(path: Path) -> Iterator[tuple[_SafeReader, dict[str, torch.Size]]]:
+    """For each part of a checkpoint, its reader and the shapes of its tensors."""
     for index in sorted(path.rglob(".metadata")):
-        reader = _Reader(index.parent)
+        reader = _SafeReader(index.parent)
         yield reader, {name: entry.size for name, entry in reader.read_metadata().state_dict_metadata.items()}
 
 
-def _load_part(tensors: dict[str, Tensor], reader: _Reader, alone: bool) -> dict[str, Tensor]:
+def _load_part(tensors: dict[str, Tensor], reader: _SafeReader, alone: bool) -> dict[str, Tensor]:
+    """Fill `tensors` in place, and return them. If `alone`, no other rank takes part."""
     with _plain_errors():
         dcp.load(tensors, storage_reader=reader, no_dist=alone)
     heartbeat()
@@ -188,17 +202,21 @@ def _load_part(tensors: dict[str, Tensor], reader: _Reader, alone: bool) -> dict
 
 # %% ../../nbs/training/12_checkpoints.ipynb #69c8a758
 def _load_through_rank_0(state: TrainingState, path: Path) -> None:
+    """Load a checkpoint that only rank 0 can see. It broadcasts each tensor, and each rank keeps its own rows."""
+
     def read() -> Iterator[tuple[str, Tensor]]:
-        for reader, shapes in _parts(path):
+        for reader, shapes in _saved_parts(path):
             empty = {name: torch.empty(shape) for name, shape in shapes.items()}
             yield from _load_part(empty, reader, alone=True).items()
 
     saved = read()
     for _ in state.sizes():
-        name, value = next(saved) if this_rank() == 0 else (None, None)
+        name = None
+        if this_rank() == 0:
+            name, value = next(saved)  # This reads another part from the disk when one is used up
         tensors = state.tensors([from_rank_0(name)])
         [target] = tensors.values()
-        if value is None:
+        if this_rank() != 0:
             value = torch.empty(target.shape)
         torch.distributed.broadcast(value, 0)
         local(target).copy_(own_rows(value, target.device_mesh))
@@ -210,7 +228,7 @@ def load_checkpoint(state: TrainingState, path: Path, shared: bool = True) -> No
     """Put a checkpoint's values into `state`, however many ranks wrote it. Every rank must call this."""
     if shared:
         missing = set(state.sizes())
-        for reader, shapes in _parts(path):
+        for reader, shapes in _saved_parts(path):
             state.store_8bit_moments(_load_part(state.tensors(shapes), reader, alone=rank_count() == 1))
             missing -= shapes.keys()
         if missing:
@@ -224,10 +242,11 @@ def load_checkpoint(state: TrainingState, path: Path, shared: bool = True) -> No
         entry["step"].fill_(state.updates)
 
 # %% ../../nbs/training/12_checkpoints.ipynb #c3cdb063
-def _on_disk(shape: torch.Size) -> Tensor:
+def _empty_on_disk(shape: torch.Size) -> Tensor:
+    """A float32 tensor that is mapped from a file with no name, and so holds no RAM of its own."""
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=home()) as file:
-        os.posix_fallocate(file.fileno(), 0, 4 * shape.numel())
+        os.posix_fallocate(file.fileno(), 0, shape.numel() * torch.float32.itemsize)
         return torch.from_file(file.name, shared=True, size=shape.numel()).view(shape)
 
 
@@ -236,9 +255,9 @@ def trained_tensors(path: Path) -> dict[str, Tensor]:
     if path.is_file():
         return map_file(path)
     tensors: dict[str, Tensor] = {}
-    for reader, shapes in _parts(path):
+    for reader, shapes in _saved_parts(path):
         # A name with a colon is that of one of the optimizer's moments
-        wanted = {name: _on_disk(shape) for name, shape in shapes.items() if ":" not in name}
+        wanted = {name: _empty_on_disk(shape) for name, shape in shapes.items() if ":" not in name}
         if wanted:
             tensors |= _load_part(wanted, reader, alone=True)
     return tensors
@@ -246,7 +265,7 @@ def trained_tensors(path: Path) -> dict[str, Tensor]:
 # %% ../../nbs/training/12_checkpoints.ipynb #b14a971c
 def best_saved_step(folder: RunFolder) -> int | None:
     """The best of the steps up to the newest checkpoint. A killed run may have logged more than it saved."""
-    newest = max((int(path.name.removeprefix("step-")) for path in saved_steps(folder.checkpoints)), default=0)
+    newest = max(map(step_of, saved_steps(folder.checkpoints)), default=0)
     return best_step(line for line in Tail(folder.metrics).new_records() if line["step"] <= newest)
 
 
@@ -263,7 +282,7 @@ def kept_step(folder: RunFolder, step: int | str | None) -> Path | None:
         return None
     if not folder.record.exists():
         raise Refused(f"{folder.path} is not a run folder, so it has no steps to choose from. Leave out --step.")
-    kept = {int(path.name.removeprefix("step-")): path for path in reversed(saved_steps(folder.checkpoints))}
+    kept = {step_of(path): path for path in reversed(saved_steps(folder.checkpoints))}
     number = {"best": best_saved_step(folder), "last": max(kept, default=0)}.get(step, step)
     if number is None:
         raise Refused("This run has no best step, as it has saved none that it validated. Leave out --step.")
@@ -275,3 +294,45 @@ def kept_step(folder: RunFolder, step: int | str | None) -> Path | None:
     if file := _damaged_file(kept[number]):
         raise Damaged(f"{file} is missing or damaged. Choose another --step.")
     return kept[number]
+
+# %% ../../nbs/training/12_checkpoints.ipynb #40bae9ee
+def unsaved_work(folder: RunFolder) -> Path | None:
+    """The checkpoint that stands for a run that did not end cleanly, and so wrote no result."""
+    record = folder.read() if folder.record.exists() else {"state": "finished"}
+    unfinished = record["state"] not in ("finished", "stopped") or record.get("cut_short")
+    if not unfinished:
+        return None
+    if record.get("result_is_best"):
+        best = whole_checkpoint(folder.checkpoints, best_saved_step(folder))
+        if best:
+            return best
+    path, complaints = newest_checkpoint(folder.checkpoints)
+    for complaint in complaints:
+        print(complaint, file=sys.stderr)
+    return path
+
+
+def check_result(folder: RunFolder, with_weights: bool = True) -> None:
+    """Refuse a run whose weights are not those that it wrote, or that has lost a file. Name any other that changed."""
+    if not (folder.path / "written.json").exists():
+        return
+    for file in changed_files(folder):
+        comes_with_weights = is_weights(file) or file.name == "config.json"
+        if file.name in NOTES or (comes_with_weights and not with_weights):
+            continue
+        if is_weights(file) or not file.exists() or not file.stat().st_size:
+            raise Damaged(f"{file} is missing or damaged. {folder.command('resume')} writes it again.")
+        print(f"{file} is not as the run wrote it, and is used as it is now.", file=sys.stderr)
+
+
+def newest_adapter(source: str | Path, step: int | str | None = None) -> tuple[AdapterConfig, Path]:
+    """An adapter's config and weights. Of a run that did not end cleanly, the weights are a checkpoint."""
+    folder = RunFolder(source)
+    chosen = kept_step(folder, step)  # This refuses a step if the folder is no run
+    if (folder.path / CONFIG_FILE).exists():
+        checkpoint = chosen or unsaved_work(folder)
+        if checkpoint:
+            check_result(folder, with_weights=False)
+            return read_json(folder.path / CONFIG_FILE), checkpoint
+    check_result(folder)
+    return open_adapter(source)

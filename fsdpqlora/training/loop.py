@@ -24,8 +24,8 @@ from ..errors import RunFailed
 from ..example import Example
 from ..model.adapters import set_dropout
 from ..ranks import from_all_ranks, heartbeat, local, rank_count, sum_over_ranks, this_rank
+from .callbacks import Callback, Event
 from .emulation import fastest_matmuls
-from .events import Callback, Event
 from .metrics import MetricSums
 from .state import TrainingState
 from .trainer import Trainer

@@ -20,11 +20,12 @@ from ..compat import dump_allocations, record_allocations, stack_config
 from ..config import Config
 from ..devices import current_card
 from ..ranks import from_rank_0, this_rank
-from .events import Callback, Event
+from .callbacks import Callback, Event
 
 # %% ../../nbs/training/14_profiling.ipynb #ffe829b8
 def _cycle(config: Config) -> Callable[[int], Any]:
-    if not config.profile:
+    """The profiler's schedule: what it does at each step."""
+    if not config.profile:  # `profile_memory` alone, which records only the first step
         return lambda step: profiler.ProfilerAction.NONE if step else profiler.ProfilerAction.RECORD_AND_SAVE
     traced = {"warmup": config.warmup_steps, "active": config.active_steps}
     wait = config.wait_steps if config.repeat else config.profiling_frequency - sum(traced.values())
@@ -32,6 +33,7 @@ def _cycle(config: Config) -> Callable[[int], Any]:
 
 
 def _export(config: Config, stem: Path, device: str, profile: Any) -> None:
+    """Write one cycle's table, and whichever other files `config` asks for."""
     where = "self_device" if device == "cuda" else "self_cpu"
     what = "time_total" if config.profile else "memory_usage"
     table = profile.key_averages(config.with_shapes).table(sort_by=f"{where}_{what}", row_limit=40)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..folder import file_digest
 from ..ranks import from_rank_0, this_rank
 from ..weights.shards import map_file
-from ..weights.writer import write_tensors
+from ..weights.store import save_tensors
 
 # %% ../../nbs/training/09_reference.ipynb #b5f3968f
 class Reference:
@@ -28,9 +28,10 @@ class Reference:
         if this_rank() == 0:
             for file in sorted(folder.glob("*.safetensors")):
                 if file.stem == file_digest(file):
-                    self._read(file)
+                    self._map(file)
 
-    def _read(self, file: Path) -> None:
+    def _map(self, file: Path) -> None:
+        """Map a file, and note where each of its examples is."""
         saved = map_file(file)
         edges = [0, *saved["lengths"].cumsum(0).tolist()]
         spans = zip(saved["examples"].tolist(), edges, edges[1:], strict=False)
@@ -47,9 +48,8 @@ class Reference:
             tensors["log_probs"] = torch.from_numpy(np.concatenate(list(found.values())))
             self.folder.mkdir(parents=True, exist_ok=True)
             aside = self.folder / "unfinished"
-            with aside.open("wb") as file:
-                write_tensors(file, {name: (one.dtype, one.shape) for name, one in tensors.items()}, tensors.values())
-            self._read(aside.rename(self.folder / f"{file_digest(aside)}.safetensors"))
+            save_tensors(aside, tensors)
+            self._map(aside.rename(self.folder / f"{file_digest(aside)}.safetensors"))
 
     def of(self, rows: list[int]) -> dict[int, np.ndarray]:
         """The values of `rows`. Every rank must call this."""

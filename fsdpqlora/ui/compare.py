@@ -19,7 +19,7 @@ from ..config.options import PER_START
 from ..display import as_png, image_html, new_figure, preformatted
 from ..errors import Refused, disk_errors_explained, duration, printable, user_path
 from ..folder import RunFolder, Tail
-from ..targets import checked_target
+from ..ownership import checked_target
 from .dashboard import History
 from .scores import side_metrics, table_text
 
@@ -37,6 +37,7 @@ def differing_options(records: list[dict[str, Any]]) -> dict[str, list]:
 
 # %% ../../nbs/ui/05_compare.ipynb #c3fd86e2
 def _data_name(dataset: Any, others: list[Any]) -> str:
+    """A data set's name, with only as much of its path as tells it from the `others`."""
     if not isinstance(dataset, str):
         return "a mix of " + json.dumps(dataset, ensure_ascii=False)
     namesakes = {other for other in others if isinstance(other, str) and Path(other).name == Path(dataset).name}

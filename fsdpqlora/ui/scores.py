@@ -26,7 +26,10 @@ def table_text(table: Table) -> str:
 # %% ../../nbs/ui/04_scores.ipynb #8f67b6ac
 def with_interval(score: float, interval: list[float] | None) -> str:
     """Such as `0.620 (0.521 to 0.709)`."""
-    return f"{score:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+    if not interval:
+        return f"{score:.3f}"
+    low, high = interval
+    return f"{score:.3f} ({low:.3f} to {high:.3f})"
 
 
 def side_metrics(scores: dict[str, Any], side: str) -> dict[str, str]:

@@ -94,12 +94,14 @@ class QuantizedLinear(nn.Module):
     def _rows(
         self, first: int, start: int, stop: int, like: Tensor, codes: Tensor, scales: Tensor | None = None
     ) -> Tensor:
+        """With `first` given, a `RowMaker` for the part of the weight that starts at that row."""
         return weight_rows(codes, scales, self.format, (first + start, first + stop), self.in_features, like)
 
     def pieces(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Runs of rows of the weight, dequantized to the dtype and device of `like`."""
         stored = [getattr(self, name) for name in self.part_names]
-        for start, stop in tiles(self.out_features, self.in_features, 2**25 if like.is_cuda else TILE):
+        tile_values = 2**25 if like.is_cuda else TILE  # On a card, larger tiles save kernel launches
+        for start, stop in tiles(self.out_features, self.in_features, tile_values):
             rows = self._rows(0, start, stop, like, *stored)
             if self.columns is not None:
                 rows = rows[:, self.columns.argsort().to(like.device)]
@@ -122,10 +124,9 @@ class QuantizedLinear(nn.Module):
             stored = [getattr(self, name) for name in self.part_names]
             return FrozenMatmul.apply(x, n_rows, partial(self._rows, first), *stored)
         scales = getattr(self, "scales", None)
+        no_adapter = None, None, 1.0, None  # Its two factors, its scaling, and its input after dropout
         with saved_first(None):
-            output = quantized_matmul(
-                x.flatten(0, -2), self.codes, scales, self.format, first, n_rows, None, None, 1.0, None
-            )
+            output = quantized_matmul(x.flatten(0, -2), self.codes, scales, self.format, first, n_rows, *no_adapter)
         return output.view(*x.shape[:-1], n_rows)
 
     def forward(self, x: Tensor) -> Tensor:

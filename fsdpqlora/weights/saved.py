@@ -19,14 +19,18 @@ from ..kernels.formats import Parts, dequantize
 from ..kernels.matmul import tiles
 from fsdpqlora.weights.prequantized import (
     STATE_PATTERN,
+    column_order,
+    format_of_codes,
     is_uncompressed,
+    matrix_shape,
+    packed_rows,
     quantization_of,
     read_codes,
     saved_format,
     state_names,
+    unpacked_rows,
 )
 from .shards import Checkpoint, read_json
-from .unpacking import column_order, format_of_codes, matrix_shape, packed_rows, unpacked_rows
 
 # %% ../../nbs/weights/07_saved.ipynb #ce4888d1
 _OF_LINEARS = "qweight|qzeros|scales|g_idx|weight_(?:packed|shape|zero_point|g_idx|global_scale|scale|scale_inv)"
@@ -82,16 +86,16 @@ class SavedWeights:
         if list(self.groups[name]) == ["weight"]:
             return []
         tensors = {role: self.checkpoint.read(saved_name) for role, saved_name in self.groups[name].items()}
-        if name.endswith(".weight"):
+        if name.endswith(".weight"):  # A Linear. Any other is a stack of experts
             return [tensors]
-        if "weight_packed" in tensors:
+        if "weight_packed" in tensors:  # MXFP4 saves (experts, out, groups, bytes)
             tensors["weight_packed"] = tensors["weight_packed"].flatten(2)
         experts = zip(*tensors.values(), strict=True)
         return [dict(zip(tensors, expert, strict=True)) for expert in experts]
 
     def pieces(self, name: str) -> Iterator[Tensor]:
         """The weight's values. A plain one comes whole, and a quantized one an expert or a run of rows at a time."""
-        if state_names(self.checkpoint, name):
+        if state_names(self.checkpoint, name):  # bitsandbytes
             parts, shape = read_codes(self.checkpoint, name)
             yield dequantize(parts, torch.float32, str(self.format))[: math.prod(shape)].view(shape)
         elif not self.matrices(name):
@@ -112,7 +116,7 @@ class SavedWeights:
 # %% ../../nbs/weights/07_saved.ipynb #851952ff
 def saved_codes(saved: SavedWeights, name: str, shape: tuple[int, ...]) -> Iterator[Parts] | None:
     """A weight's own codes as rows of the store, if it has any. All of its experts together must have `shape`."""
-    if state_names(saved.checkpoint, name):
+    if state_names(saved.checkpoint, name):  # bitsandbytes
         parts, saved_shape = read_codes(saved.checkpoint, name)
         check_shape(name, (math.prod(saved_shape),), (math.prod(shape),))
         return iter([parts])

@@ -26,8 +26,14 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
 
 from ..errors import Refused, RunFailed, path_hint, user_path
-from .downloads import HeartbeatProgress, download_shard, release_shard
-from .hub import HubBusy, Unreachable, with_retries
+from fsdpqlora.weights.downloads import (
+    HeartbeatProgress,
+    HubBusy,
+    Unreachable,
+    download_shard,
+    release_shard,
+    with_retries,
+)
 from .writer import DTYPES
 
 # %% ../../nbs/weights/03_shards.ipynb #b08c4743

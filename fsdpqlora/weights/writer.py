@@ -42,45 +42,49 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 Specs = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
-# A file with a checksum has a header that starts with this text. The checksum's 32 hex digits follow.
+# A file with a checksum has a header that starts with this text. The checksum's hex digits follow.
 _CHECKSUM_PREFIX = b'{"__metadata__": {"digest": "'
+_CHECKSUM_DIGITS = 32
+_LENGTH_BYTES = 8  # A file starts with the length of its header
 
 
-def header_of(specs: Specs, sealed: bool = False) -> tuple[bytes, int]:
+def header_of(specs: Specs, with_checksum: bool = False) -> tuple[bytes, int]:
     """The header of a safetensors file, and how many bytes of values must follow it."""
-    header: dict[str, dict] = {"__metadata__": {"digest": "0" * 32} if sealed else {"format": "pt"}}
+    header: dict[str, dict] = {
+        "__metadata__": {"digest": "0" * _CHECKSUM_DIGITS} if with_checksum else {"format": "pt"}
+    }
     end = 0
     for name, (dtype, shape) in specs.items():
         start = end
         end += math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    text += b" " * (-(len(text) + 8) % 64)  # Aligned values can be mapped with no copy
-    return len(text).to_bytes(8, "little") + text, end
+    text += b" " * (-(len(text) + _LENGTH_BYTES) % 64)  # Aligned values can be mapped with no copy
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, end
 
 
 def write_tensors(
     file: BinaryIO,
     specs: Specs,  # Each tensor's dtype and shape, in the order that its values come
     pieces: Iterable[torch.Tensor],  # The values, cut anywhere
-    sealed: bool = False,  # Put a checksum of the file in its own header
+    with_checksum: bool = False,  # Put a checksum of the file in its own header
 ) -> None:
     """Write a safetensors file and flush it to disk."""
-    header, expected_bytes = header_of(specs, sealed)
+    header, expected_bytes = header_of(specs, with_checksum)
     file.write(header)
     # The checksum covers all of the file except itself and its prefix
-    checksum_start = 8 + len(_CHECKSUM_PREFIX)
-    checksum = xxhash.xxh3_128(header[:8] + header[checksum_start + 32 :])
+    checksum_start = _LENGTH_BYTES + len(_CHECKSUM_PREFIX)
+    checksum = xxhash.xxh3_128(header[:_LENGTH_BYTES] + header[checksum_start + _CHECKSUM_DIGITS :])
     written = 0
     for piece in pieces:
         data = piece.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
         written += file.write(data)
-        if sealed:
+        if with_checksum:
             checksum.update(data)
         heartbeat()
     if written != expected_bytes:
         raise ValueError(f"{written} bytes were written where the header promises {expected_bytes}.")
-    if sealed:
+    if with_checksum:
         file.seek(checksum_start)
         file.write(checksum.hexdigest().encode())
     file.flush()
@@ -114,10 +118,10 @@ def digest(*paths: Path) -> str:
 def checksum_matches(path: Path) -> bool | None:
     """Whether a file matches the checksum in its header; None if the header has none."""
     with path.open("rb") as file:
-        checksum = xxhash.xxh3_128(file.read(8))
+        checksum = xxhash.xxh3_128(file.read(_LENGTH_BYTES))
         if file.read(len(_CHECKSUM_PREFIX)) != _CHECKSUM_PREFIX:
             return None
-        expected = file.read(32)
+        expected = file.read(_CHECKSUM_DIGITS)
         while piece := file.read(2**22):
             checksum.update(piece)
     return expected == checksum.hexdigest().encode()
