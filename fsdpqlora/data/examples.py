@@ -273,10 +273,7 @@ def _plain_examples(
             for example, counts in _with_images(item, chat, config, tally, vision):
                 examples.append(example)
                 origins.append((item, counts))
-        texts = [example.text for example in examples]
-        spans = [example.spans for example in examples]
-        seams = [example.seam for example in examples]
-        for (item, counts), (ids, trained) in zip(origins, tokenize(tokenizer, texts, spans, seams), strict=True):
+        for (item, counts), (ids, trained) in zip(origins, tokenize(tokenizer, examples), strict=True):
             if item.example.tokens:
                 ids, trained = _given_tokens(*item.example.tokens, config.train_on_prompt)
             if not tally.tokens and not item.example.messages:  # We judge this by the first row alone
@@ -323,7 +320,7 @@ def _sides_of(source: Any, config: Config, tokenizer: Any, tally: Tally, day: da
         masked = [
             _masked_side(item, side, chat, config, tally) for side in (item.example, item.example.rejected) if side
         ]
-        sides = [tokenize(tokenizer, [side.text], [side.spans], [side.seam])[0] if side else None for side in masked]
+        sides = [tokenize(tokenizer, [side])[0] if side else None for side in masked]
         yield item, sides
 
 # %% ../../nbs/data/22_examples.ipynb #0c795b13

@@ -427,25 +427,25 @@ def _token_mask(offsets: list[Span], spans: list[Span]) -> np.ndarray:
     return trained
 
 # %% ../../nbs/data/12_masks.ipynb #4869a72f
-def tokenize(
-    tokenizer: Any, texts: list[str], spans: list[list[Span] | None], seams: list[int | None] | None = None
-) -> list[TokenSequence]:
-    """The tokens of each text. One with `None` for its spans is plain text, and gets a start and an end token."""
-    texts = list(texts)
-    for index, (text, text_spans) in enumerate(zip(texts, spans, strict=True)):
-        if text_spans is None and text.rstrip().endswith(tokenizer.eos_token):
-            texts[index] = text.rstrip()  # Space after its end token would get it a second one
+def tokenize(tokenizer: Any, examples: list[Masked]) -> list[TokenSequence]:
+    """The tokens of each example. Plain text gets a start and an end token."""
+    texts = []
+    for example in examples:
+        has_end = example.spans is None and example.text.rstrip().endswith(tokenizer.eos_token)
+        texts.append(example.text.rstrip() if has_end else example.text)  # Space after its end would get it a second
     # This call must come before we use the backend: it also resets any truncation or padding that was saved with it
     start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
     eos = tokenizer.eos_token_id
     stops = {eos, *tokenizer.convert_tokens_to_ids(chat_options(tokenizer).get("stops", []))}
     encodings = tokenizer.backend_tokenizer.encode_batch(list(map(unescaped, texts)), add_special_tokens=False)
     rows = []
-    for index, (encoding, text_spans) in enumerate(zip(encodings, spans, strict=True)):
-        seam = seams[index] if seams else None
-        tokens = _encode_apart(tokenizer, unescaped(texts[index]), seam) if seam else (encoding.ids, encoding.offsets)
-        ids, offsets = spelt_out(tokenizer, texts[index], tokens)
-        if text_spans is None:  # Plain text
+    for example, text, encoding in zip(examples, texts, encodings, strict=True):
+        if example.seam:
+            tokens = _encode_apart(tokenizer, unescaped(text), example.seam)
+        else:
+            tokens = encoding.ids, encoding.offsets
+        ids, offsets = spelt_out(tokenizer, text, tokens)
+        if example.spans is None:  # Plain text
             has_stop = bool(ids) and ids[-1] in stops
             if ids[:1] != start:
                 ids = start + ids
@@ -453,7 +453,7 @@ def tokenize(
                 ids = [*ids, eos]
             trained = np.ones(len(ids), bool)
         else:
-            trained = _token_mask(offsets, text_spans)
+            trained = _token_mask(offsets, example.spans)
         trained[:1] = False  # Nothing predicts the first token
         rows.append((np.array(ids, dtype=np.int32), trained))
     return rows

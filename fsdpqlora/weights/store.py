@@ -388,11 +388,8 @@ def build_store(
 
     def try_to_store(name: str) -> None:
         if not is_stored(name):
-            _try_to_write(
-                _tensor_file(path, name),
-                partial(is_stored, name),
-                partial(_stored_form, saved, sources[name], slots[name], converters.get(name), format, device),
-            )
+            form = partial(_stored_form, saved, sources[name], slots[name], converters.get(name), format, device)
+            _try_to_write(_tensor_file(path, name), partial(is_stored, name), form)
 
     total = sum(math.prod(slot.shape) for slot in slots.values())
     done = 0
