@@ -55,7 +55,6 @@ def main() -> None:
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Each rank unblocks it once it can ask for a stop
     if launch_spec.device == "cpu":
-        import_libraries()
         importlib.import_module(launch_spec.task_module or "fsdpqlora.supervision.rank")
     gc.freeze()  # After the fork, a collection would write to every shared page and so copy it
     os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")  # The agent sets these only if there are several ranks

@@ -75,9 +75,9 @@ class Attempt:
         self.agent_folder = tempfile.TemporaryDirectory(prefix="fsdpqlora-", ignore_cleanup_errors=True)
         inherited = [task, ranks_end.fileno(), meeting]
         described = json.dumps(asdict(launch_spec))
-        command = python_command(
-            "fsdpqlora.supervision.launcher", folder.path, described, self.agent_folder.name, *inherited
-        )
+        arguments = [folder.path, described, self.agent_folder.name, *inherited]
+        on_cpu = launch_spec.device == "cpu"  # The libraries may touch CUDA, so ranks on cards import their own
+        command = python_command("fsdpqlora.supervision.launcher", *arguments, with_libraries=on_cpu)
         with ranks_end, (folder.logs / "launcher.log").open("w") as log:
             self.launcher = subprocess.Popen(
                 command, stdout=log, stderr=log, pass_fds=inherited, env=rank_environment(launch_spec)

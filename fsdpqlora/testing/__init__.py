@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/testing/05_package.ipynb #69078e4f
 from .hub import MadeOnDemand, stand_in_hub
+from .interpreters import warm_starts
 from .links import CountingLink, SimulatedLink
 from .ranks import assume_checked, on_ranks, unsupervised
 from fsdpqlora.testing.reference import (

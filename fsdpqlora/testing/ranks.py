@@ -6,6 +6,7 @@
 __all__ = ['on_ranks', 'unsupervised', 'assume_checked']
 
 # %% ../../nbs/testing/03_ranks.ipynb #214dda5e
+import gc
 import importlib
 import multiprocessing
 import os
@@ -29,10 +30,12 @@ from ..planning.selfcheck import SelfCheck, Widths, check_file, write_check
 from ..ranks import join_ranks
 from ..supervision.diagnosis import Evidence, diagnose
 from ..supervision.processes import error_report
+from .interpreters import warm_starts
 from .sandbox import quietly, scratch, wait_until
 
 # %% ../../nbs/testing/03_ranks.ipynb #0e1c5c50
 def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environment: dict, hub: dict) -> None:
+    gc.freeze()  # A collection would write to every page that the fork shares, and so copy it
     vars(constants).update(hub)  # A fork server has the environment and the hub that it began with
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
@@ -93,6 +96,7 @@ def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
     with (
         patch("fsdpqlora.commands.starting.start_supervisor", start),
         patch("fsdpqlora.commands.background.start_supervisor", start),
+        warm_starts(),  # For the self-check, and the probe of the cards
         quietly() as said,
     ):
         yield said
