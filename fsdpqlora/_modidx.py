@@ -2894,6 +2894,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fsdpqlora/testing/interpreters.py'),
                                                 'fsdpqlora.testing.interpreters._adopt': ( 'testing/interpreters.html#_adopt',
                                                                                            'fsdpqlora/testing/interpreters.py'),
+                                                'fsdpqlora.testing.interpreters._can_start_warm': ( 'testing/interpreters.html#_can_start_warm',
+                                                                                                    'fsdpqlora/testing/interpreters.py'),
                                                 'fsdpqlora.testing.interpreters._execute': ( 'testing/interpreters.html#_execute',
                                                                                              'fsdpqlora/testing/interpreters.py'),
                                                 'fsdpqlora.testing.interpreters._fork_orphan': ( 'testing/interpreters.html#_fork_orphan',

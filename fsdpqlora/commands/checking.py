@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from ..base.size import ModelSize
+from ..compat import load_bitsandbytes_uncompiled
 from ..config import Config
 from ..config.settings import FAST_PATHS, Settings
 from ..devices import use_card
@@ -58,6 +59,7 @@ def _work_through(file: Path, base: Settings, widths: Widths, cards: int, names:
     try:
         if base.device == "cuda":
             use_card(0)
+        load_bitsandbytes_uncompiled()
         for name in names:
             passed = [path for path, result in _results(file).items() if result.get("verdict") == "ok"]
             settings = replace(base, plain_paths=tuple(path for path in FAST_PATHS if path not in passed))

@@ -63,6 +63,8 @@ def _take_on(request: Request) -> None:
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     tempfile.tempdir = None
     importlib.reload(constants)  # They name the hub, which may be a stand-in by now
+    if "CXX" in os.environ:
+        importlib.import_module("torch._inductor.config").cpp.cxx = (None, os.environ["CXX"])
     torch.seed()
     if "SIMULATED_CARDS" in os.environ:
         importlib.import_module("fsdpqlora.simulation.patches").install()
@@ -178,18 +180,22 @@ def _adopt(request: Request, files: list[int]) -> int:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 0)
 
 # %% ../../nbs/testing/12_interpreters.ipynb #8eb873e5
+def _can_start_warm(command: Any, environment: dict[str, str]) -> bool:
+    is_python = isinstance(command, list | tuple) and command[0] == sys.executable and "-c" in command[1:3]
+    return is_python and "TORCH_LOGS" not in environment
+
+
 def _execute(process: Any, command: Any, *rest: Any) -> None:
-    is_python = isinstance(command, list) and command[0] == sys.executable and "-c" in command[1:3]
-    if not is_python:
+    given = inspect.signature(_real_execute).bind(process, command, *rest).arguments
+    environment = dict(given["env"] or os.environ)
+    if not _can_start_warm(command, environment):
         _real_execute(process, command, *rest)
         return
-    given = inspect.signature(_real_execute).bind(process, command, *rest).arguments
     code, *arguments = map(str, command[command.index("-c") + 1 :])
     files = {number: number for number in (0, 1, 2, *given["pass_fds"])}
     for number, name in enumerate(("p2cread", "c2pwrite", "errwrite")):
         if given[name] != -1:
             files[number] = given[name]
-    environment = dict(given["env"] or os.environ)
     folder = os.path.abspath(given["cwd"] or ".")
     request = Request(code, arguments, environment, folder, list(files), given["start_new_session"])
     process.pid = _adopt(request, list(files.values()))
