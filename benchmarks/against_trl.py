@@ -1,6 +1,7 @@
 """fsdpqlora beside TRL + PEFT + bitsandbytes, on the CPU or on the GPUs. It needs `pip install trl`.
 
     python benchmarks/against_trl.py speed MODEL DATASET [STEPS CONTEXT REPEATS COMPILE]   # tokens/s
+    python benchmarks/against_trl.py epoch MODEL KIND DATASET [ROWS REPEATS]   # KIND: chats, system or plain
     python benchmarks/against_trl.py memory [SHAPE LAYERS]       # held memory and the time to the first step (7b 32)
 
 Both learn from the same token ids, in the same steps, with the same adapter, type and cores. Only real tokens count.
@@ -15,10 +16,11 @@ from pathlib import Path
 
 import torch
 from common import peak_held_gib, print_machine, print_row, random_checkpoint
+from transformers import AutoTokenizer
 
 import fsdpqlora
 from fsdpqlora.machine import usable_cores
-from fsdpqlora.testing import flags, scratch, use_scratch_home
+from fsdpqlora.testing import flags, real_templates, scratch, use_scratch_home, write_jsonl
 
 BATCH, LORA_RANK = 8, 16
 AS_PEER = {"lora_rank": LORA_RANK, "lora_alpha": 16, "lr": 2e-4, "lr_scheduler": "constant"}
@@ -59,7 +61,7 @@ def peer(plan, processes, pass_rows, options, metered=False):
         order = [*range(0, len(steps[0]), 2), *range(1, len(steps[0]), 2)] if pass_rows > 1 else range(len(steps[0]))
         steps = [[rows[index] for index in order] for rows in steps]
     rows = [corpus[row] for rows in steps for row in rows]
-    passes = schedule.rows_per_step // (processes * pass_rows)
+    passes = len(steps[0]) // (processes * pass_rows)
     job = {
         "model": plan.run_spec.config.model_name,
         "dtype": "bfloat16" if plan.settings.precision == "bf16" else "float32",
@@ -111,6 +113,40 @@ def speed(model, dataset, steps=3, context=512, repeats=3, compile="auto", tunin
         )
 
 
+def epoch_data(model, kind, dataset, n_rows):
+    """A file of rows, and the options for them: eight-turn chats, or Alpaca's rows with a system prompt or without."""
+    text = Path(dataset).read_text()
+    if kind == "chats":
+        chats = [chat for chat in map(json.loads, text.splitlines()) if len(chat["messages"]) == 16]
+        return write_jsonl(chats[:n_rows]), {"chat_template": str(real_templates()["qwen3"]), "examples_per_step": 1}
+    rows = json.loads(text)
+    options = {"examples_per_step": BATCH}
+    if kind == "system":
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        prose = " ".join(row["output"] for row in rows[-100:])
+        options["system_prompt"] = tokenizer.decode(tokenizer(prose).input_ids[:1000])
+    return write_jsonl(rows[:n_rows]), options
+
+
+def epoch(model, kind, dataset, n_rows=32, repeats=2):
+    """One epoch, without its first step. Two steps of each tuning pick the peer's best, which then runs in turn."""
+    data, options = epoch_data(model, kind, dataset, int(n_rows))
+    options |= {"compile": True, "precision": "bf16"}
+    plan = fsdpqlora.plan(model, data, **options)
+    print_row(*(f"{name} {value}" for name, value in plan.to_dict()["training"].items() if "step" in name))
+    # Without flash attention, a packed micro-batch costs the peer the square of its length
+    tunings = {name: tuning for name, tuning in TUNINGS.items() if kind != "system" or "packed" not in name}
+    short = fsdpqlora.plan(model, data, max_steps=2, **options)
+    tried = {name: rate(peer(short, *tuning)) for name, tuning in tunings.items()}
+    print_row(*(f"TRL, {name}: {speed:.0f}" for name, speed in tried.items()))
+    best = max(tried, key=tried.get)
+    pairs = [(ours(model, data, **options), peer(plan, *tunings[best])) for _ in range(int(repeats))]
+    print_row("fsdpqlora, tokens/s", f"TRL, {best}", "ours over it", "largest difference in a step's loss")
+    for own, other in pairs:
+        difference = max(abs(one["loss"] - two["loss"]) for one, two in zip(own[0], other[0], strict=True))
+        print_row(round(rate(own)), round(rate(other)), rate(own) / rate(other), f"{difference:.3f}")
+
+
 def memory(shape="7b", layers=32):
     """Our first run includes quantizing. The others find the store built; the peer quantizes every time."""
     model = random_checkpoint(shape, int(layers))
@@ -130,4 +166,4 @@ if __name__ == "__main__":
     use_scratch_home()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     print_machine()
-    {"speed": speed, "memory": memory}[sys.argv[1]](*sys.argv[2:])
+    {"speed": speed, "epoch": epoch, "memory": memory}[sys.argv[1]](*sys.argv[2:])

@@ -331,7 +331,7 @@ def peers_8b():
 
 def floor_8b():
     """At 8B shape, two examples of 2,048 tokens reach 80% of the bare matmuls' rate."""
-    assert share_of_floor(deep_store("8b", 32, 128256, DEVICE), 4096, "auto") >= 0.8
+    assert share_of_floor(deep_store("8b", 32, 128256, DEVICE), 4096, 2048, "bf16") >= 0.8
 
 
 def streamed_70b():

@@ -32,7 +32,9 @@ from fsdpqlora.model.families import (
     head_width,
     in_tower,
     layer_configs,
+    length_scaled_rotaries,
     overflows_fp16,
+    token_wise_mlp,
 )
 from ..model.skeleton import slots_of, table_names
 from ..model.spec import ModelSpec, loads_tower
@@ -70,7 +72,9 @@ class ModelSize:
     adapter_features: int  # Inputs and outputs of all adapted Linears: an adapter has this times its rank
     adapter_inputs: int  # Inputs of the adapted Linears of one block
     attention: int = 0  # The features of all query heads
-    mlp: int = 0  # The width of an MLP that can be tiled
+    mlp: int = 0  # The width of a dense MLP
+    can_tile: bool = False  # Every block has an MLP or a mixture that takes tokens one by one
+    can_share: bool = False  # Prefixes can be shared, and the last block's unread outputs skipped
     matmul_outputs: int = 0  # Per token and block
     last_weights: int = 0  # The weights of a block's last matmul, if checkpointing need not repeat it
     attention_share: float = 1  # The share of the blocks that have attention
@@ -280,6 +284,8 @@ def measure_model(
         adapter_features=sum(map(sum, adapted)),
         adapter_inputs=sum(n_in for _, n_in in adapted) // len(blocks),
         mlp=mlp if is_dense else 0,
+        can_tile=all(token_wise_mlp(block) is not None for block in blocks),
+        can_share=trial.runs_once and not length_scaled_rotaries(model),
         matmul_outputs=outputs,
         last_weights=hidden * mlp if skips_last_matmul else 0,
         vision_states=_vision_states(model.config, spec),

@@ -20,14 +20,21 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AttentionInterface, PreTrainedModel
 
-from ..compat import attention_name, set_attention
+from ..compat import attention_name, set_attention, tree_leaves
 from ..config.settings import Settings
 from ..data.batching import collate
 from ..errors import Refused
 from ..kernels.formats import Parts
-from ..model.attention import PACKED, choose_attention, packed_attention
+from ..model.attention import PACKED, ExampleBounds, choose_attention, packed_attention
 from ..model.experts import QuantizedExperts
-from ..model.families import can_pack, caps_attention, dense_mlp, find_blocks, has_attention, layer_configs
+from fsdpqlora.model.families import (
+    can_pack,
+    caps_attention,
+    find_blocks,
+    has_attention,
+    layer_configs,
+    token_wise_mlp,
+)
 from ..model.skeleton import slots_of
 from ..model.spec import ModelSpec, ModelTensors
 from ..parallel.assembly import map_tensors
@@ -106,11 +113,11 @@ class _Meter:
     def experts(self, count: int, is_saved: bool, layer: QuantizedLinear, x: Tensor, counts: list[int]) -> Tensor:
         return self.matmul(x, layer.out_features // count, is_saved)
 
-    def mlp(self, module: nn.Module, x: Tensor) -> Tensor:
+    def mlp(self, forward: Callable[[Tensor], Any], x: Tensor) -> Any:
         if x.dtype == torch.bfloat16:  # A tiled MLP keeps its input too, so that is noted as outside the MLP
             self.save(autocast_input(x))
         self.in_mlp = True
-        output = type(module).forward(module, x)
+        output = forward(x)
         self.in_mlp = False
         return output
 
@@ -133,8 +140,8 @@ def _meter_layers(block: nn.Module, meter: _Meter, trains_experts: bool) -> None
             module.forward = partial(meter.matmul, n_out=module.out_features)  # type: ignore[method-assign]
         elif isinstance(module, QuantizedExperts):
             module.frozen_matmul = partial(meter.experts, module.count, trains_experts)  # type: ignore[method-assign]
-    if mlp := dense_mlp(block):
-        mlp.forward = partial(meter.mlp, mlp)
+    if mlp := token_wise_mlp(block):
+        mlp.forward = partial(meter.mlp, mlp.forward)
 
 
 def _metered(model: PreTrainedModel, trains_experts: bool) -> Callable[[list[int], bool], tuple[Tensor, list[Counter]]]:
@@ -206,6 +213,29 @@ def _packs_safely(model: PreTrainedModel, run: Callable[[list[int], bool], tuple
     lacks_window = _has_sliding_window(model.config.get_text_config()) and "sliding_window" not in given
     return not leaks and not lacks_window and given <= _HARMLESS_ARGUMENTS
 
+# %% ../../nbs/base/00_trial.ipynb #39b2c626
+def _calls_that_split(model: PreTrainedModel, run: Callable[[list[int], bool], tuple[Tensor, Any]]) -> list[bool]:
+    """For each call of a block in a forward pass, whether it could be cut apart."""
+    verdicts = []
+    n_tokens = 7
+
+    def can_be_cut(value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.shape[:2] in ((1, n_tokens), (n_tokens,))
+        return value is None or isinstance(value, int | float | str | ExampleBounds)
+
+    def inspect_call(block: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        values = [*args, *kwargs.values()]
+        has_state = any(isinstance(value, dict | list) for value in values)
+        is_hidden = isinstance(output, Tensor) and output.ndim == 3
+        verdicts.append(is_hidden and not has_state and all(map(can_be_cut, tree_leaves(values))))
+
+    hooks = [block.register_forward_hook(inspect_call, with_kwargs=True) for block in find_blocks(model).values()]
+    run([n_tokens], True)
+    for hook in hooks:
+        hook.remove()
+    return verdicts
+
 # %% ../../nbs/base/00_trial.ipynb #59d826d1
 @dataclass(frozen=True)
 class BlockUse:
@@ -237,6 +267,8 @@ class Trial:
     blocks: tuple[BlockUse, ...]
     packed: bool
     chunk: int  # Examples are padded to a multiple of this
+    runs_once: bool = False  # It packs, and does not loop over its blocks, so only the head reads the last one
+    splits: bool = False  # Its blocks can take several micro-batches in one call
 
 
 _MARGIN = 1.03  # Some of what a block saves depends on the values, and the stand-ins' are all alike
@@ -247,7 +279,8 @@ def _block_use(block: nn.Module, counts: list[Counter], unit: int, has_square: b
     padding = 0.0
     if len(counts) > 3:
         jump = counts[3] - counts[0]
-        padding = (4 * jump["values"] + jump["bytes"]) / unit
+        most_bytes_per_value = 4  # Those of float32
+        padding = (most_bytes_per_value * jump["values"] + jump["bytes"]) / unit
     return BlockUse(
         values=_terms([_MARGIN * count["values"] for count in counts[:3]], unit, has_square),
         other_bytes=_terms([_MARGIN * count["bytes"] for count in counts[:3]], unit, has_square),
@@ -286,7 +319,9 @@ def _try(skeleton: PreTrainedModel, spec: ModelSpec) -> Trial:
     uses = [
         _block_use(block, counts, unit, has_square) for block, *counts in zip(blocks, *counts_by_length, strict=True)
     ]
-    return Trial(tuple(uses), packed, chunk)
+    calls = _calls_that_split(model, run) if packed else []
+    runs_once = len(calls) == len(blocks)
+    return Trial(tuple(uses), packed, chunk, runs_once, splits=runs_once and all(calls))
 
 
 def try_model(skeleton: PreTrainedModel, spec: ModelSpec) -> Trial:

@@ -30,12 +30,12 @@ from ..devices import use_card
 from ..display import say
 from ..folder import Tail, append_record
 from ..machine import rank_threads
-from ..planning.choice import Resources, choose_precision
+from ..planning.choice import Resources, choose_precision, uncached_bytes
 from ..planning.comparisons import NotThePath, compare, measure_rates
 from ..planning.plan import Plan, make_plan
 from ..planning.resources import with_known_check
 from ..planning.run_spec import RunSpec
-from ..planning.selfcheck import SelfCheck, Widths, check_file, widths_to_check, write_check
+from ..planning.selfcheck import SelfCheck, Widths, check_file, time_disk, widths_to_check, write_check
 from ..supervision.processes import LaunchSpec, die_with_parent, python_command
 from ..supervision.supervisor import rank_environment
 
@@ -163,6 +163,7 @@ def self_checked(
 
 # %% ../../nbs/commands/01_checking.ipynb #3b197005
 def _used(settings: Settings, size: ModelSize, optional: dict[str, bool], attends: bool) -> list[str]:
+    """The `optional` paths in use, and those of any run. A CPU is checked only if it uses an optional one."""
     if settings.device == "cpu" and not any(optional.values()):
         return []
     is_quantized = size.block_bytes > 0
@@ -174,6 +175,7 @@ def training_paths(settings: Settings, size: ModelSize) -> list[str]:
     """The fast paths that training or evaluating under these settings uses."""
     optional = {"streaming": settings.streams, "offload": settings.offload_activations}
     optional |= {"tiling": settings.mlp_tile > 0, "compile": settings.compile}
+    optional["prefixes"] = settings.shares_prefixes and (settings.device != "cpu" or any(optional.values()))
     return _used(settings, size, optional, attends=size.packed and not size.capped)
 
 
@@ -193,6 +195,9 @@ def plan_after_check(run_spec: RunSpec, resources: Resources) -> Plan:
         checked = self_checked(
             resources, run_spec.config, training_paths(plan.settings, run_spec.base.size), run_spec.base.size
         )
-        if checked.check == resources.check:
+        if not checked.disk_rate and uncached_bytes(plan.work, plan.settings, resources):
+            with suppress(OSError):  # On a disk too full to be timed, the assumed rate stays
+                checked = replace(checked, disk_rate=time_disk())
+        if checked == resources:
             return plan
         resources = checked

@@ -31,6 +31,7 @@ from ..config.options import CHAT_OPTIONS, OBJECTIVE_OPTIONS, needless
 from ..config.settings import Settings
 from ..config.values import names_of
 from ..data.audit import audit_text
+from ..data.corpus import Corpus
 from ..data.tokenizer import has_tokenizer
 from ..devices import card_count
 from ..display import say
@@ -100,11 +101,18 @@ def _for_these_ranks(config: Config) -> Config:
     return make_config(config, "dummy", dataset_samples=(config.batch_size or 1) * rank_count(), **place)
 
 # %% ../../nbs/commands/20_pieces.ipynb #b806eb96
+def _without_made_up_data(planned: Config, given: Config) -> Config:
+    """`planned`, with the options that its made-up rows settled back as `given`. Real data will settle them again."""
+    settled = [*CHAT_OPTIONS, "context_length", "examples_per_step", "lr", "objective", *OBJECTIVE_OPTIONS]
+    return replace(planned, dataset_samples=None, **{name: getattr(given, name) for name in settled})
+
+
 def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
     """This rank's part of a 4-bit model with fresh adapters. It is called like any transformers model."""
     config = command_config(model_name, options, _MODEL_OPTIONS)
     if not config.has_adapter:
         raise Refused(f"load_model gives a model with an adapter, and {config.train_type} has none. Use `train`.")
+    # The plan is made on random tokens, for which the options of conversations would be refused
     run_spec = prepare(_for_these_ranks(replace(config, **dict.fromkeys(CHAT_OPTIONS))))  # type: ignore[arg-type]
     settings, resources = _decided_by_rank_0(lambda: _choose_settings(run_spec))
     values = (
@@ -117,10 +125,7 @@ def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
     dtype = compute_dtype(settings.precision)
     model.forward = torch.autocast(settings.device, dtype, dtype != torch.float32, cache_enabled=False)(model.forward)
 
-    # The plan settled these for its made-up rows. The real data will settle them again
-    settled = [*CHAT_OPTIONS, "context_length", "examples_per_step", "lr", "objective", *OBJECTIVE_OPTIONS]
-    as_given = {name: getattr(config, name) for name in settled}
-    run_spec = replace(run_spec, config=replace(run_spec.config, dataset_samples=None, **as_given), settings=settings)
+    run_spec = replace(run_spec, config=_without_made_up_data(run_spec.config, config), settings=settings)
     model.fsdpqlora = LoadedModel(run_spec, resources, last_run_spec=run_spec)
     return model
 
@@ -170,9 +175,12 @@ def batches(model: PreTrainedModel, dataset: Any, **options: Any) -> Iterator[di
         command_config("any", options, _DATA_OPTIONS).batch_size or loaded(model).run_spec.config.batch_size or 1
     )
     run_spec = _with_data(model, dataset, options | {"objective": "sft", "batch_size": batch_size})
+    # These batches are padded and share nothing, so a split conversation's examples need not come together
+    examples_apart = Corpus(run_spec.corpus.path, run_spec.corpus.selection, whole_conversations=False)
+    run_spec = replace(run_spec, corpus=examples_apart)
     fitting = _fitting(model, run_spec, batch_size)
     for examples in fitting.training.steps(run_spec.schedule()):
-        batch = fitting.trainer.batch(examples[this_rank() :: rank_count()])
+        batch = fitting.trainer.batch([examples[this_rank() :: rank_count()]])
         labels = torch.full_like(batch.ids, -100)
         if batch.weight:  # A rank may have no example
             labels.view(-1)[batch.predicting + 1] = batch.labels

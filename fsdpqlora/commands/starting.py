@@ -119,6 +119,7 @@ def data_record(run_spec: RunSpec) -> dict[str, Any]:
         "plain_text": run_spec.is_plain_text,
         "day": str(run_spec.day),
         "mask_rules": MASK_RULES,
+        "whole_conversations": True,
         "shared": run_spec.corpus.audit.get("shared", {}),
         "own_tokenizer": _has_own_tokenizer(run_spec),
     }

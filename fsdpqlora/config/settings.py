@@ -15,6 +15,7 @@ from ..errors import Refused
 FAST_PATHS = {
     "matmul": "the fused 4-bit matmul",
     "attention": "flash attention",
+    "prefixes": "shared prefixes",
     "experts": "grouped experts",
     "streaming": "weight streaming",
     "offload": "prefetched activation offload",
@@ -44,6 +45,10 @@ class Settings:
     kept: str = "all"  # What the blocks after `recomputed_blocks` keep: all, matmuls or attention
     mlp_tile: int = 0  # Tokens that go through the MLP at once; 0 is all
     packed: bool = True  # A micro-batch is one sequence with no padding, if the model can take that
+    shares_prefixes: bool = False  # Sequences that begin alike share tokens, and the last block skips unread ones
+    tokens_per_forward: int = 0  # A forward pass takes micro-batches up to this many tokens; 0 is one at a time
+    tokens_per_scoring: int = 0  # The same, for a forward pass with no gradient
+    uncached_blocks: int = 0  # This many streamed blocks leave the page cache after each use, so that the others stay
     plain_paths: tuple[str, ...] = ()  # Those of `FAST_PATHS` that are replaced by plain PyTorch
 
     @property
@@ -65,13 +70,18 @@ class Settings:
 
     @property
     def streams(self) -> bool:
-        """Whether some blocks come from the store at each micro-batch, whole."""
+        """Whether some blocks come from the store at each forward and backward pass, whole."""
         return self.weight_source == "streamed" and self.offloaded_blocks > 0
 
     def offloaded(self, n_blocks: int) -> range | list[int]:
         """Which blocks stay on the host. Streamed ones are spread out, to arrive while the others work."""
         count = min(self.offloaded_blocks, n_blocks)
         return [index * n_blocks // count for index in range(count)] if self.streams else range(count)
+
+    @property
+    def forward_tokens(self) -> int:
+        """The most tokens in a forward pass that has a gradient."""
+        return max(self.tokens_per_pass, self.tokens_per_forward)
 
     @property
     def keeps_gathered(self) -> bool:

@@ -8,34 +8,40 @@ __all__ = ['PACKED', 'ExampleBounds', 'packed_attention', 'rotations_by_example'
 # %% ../../nbs/model/04_attention.ipynb #f72b52cb
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
 from ..compat import group_keys_only_if, set_attention
 from ..devices import to_device
-from ..kernels.attention import flash_attention, has_flash, visible_keys
+from ..kernels.ancestors import ancestors
+from ..kernels.attention import flash_attention, has_flash, places_of, visible_keys
 from .families import caps_attention, length_scaled_rotaries
 from ..weights.linear import autocast_input
 
 # %% ../../nbs/model/04_attention.ipynb #13dd9697
 @dataclass
 class ExampleBounds:
-    """The lengths of the examples in a packed sequence."""
+    """Where the sequences of a packed micro-batch lie. The model passes this to each block, and on to attention."""
 
-    lengths: list[int]
+    lengths: list[int]  # Each sequence's own tokens
     device: torch.device
-    sharing: tuple[Tensor, Tensor] | None = None  # The index maps of `shared_layout`, if sequences share a prefix
+    shared: list[int] = field(default_factory=list)  # How many first tokens each has in common with the one before
+    predicting: Tensor | None = None  # If given, the loss reads the last block's output only at these positions
+    parts: list["ExampleBounds"] = field(default_factory=list)  # Each micro-batch's, if a forward pass has several
 
     def __post_init__(self) -> None:
-        # The offsets are where each example starts, and where the last one ends
+        self.shared = self.shared or [0] * len(self.lengths)
+        # The offsets are where each sequence starts, and where the last one ends
         self.host_offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
+        self.host_shared = torch.tensor([*self.shared, 0])  # Never of length 1, for which the compiler starts again
         self.offsets = to_device(self.host_offsets.clone(), self.device)
 
 # %% ../../nbs/model/04_attention.ipynb #9481ccea
@@ -43,20 +49,40 @@ def _attend_example(
     q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
     # The query heads that share a key head make one batch entry, so keys and values are views and not copies
-    length = q.shape[2]
+    n_queries = q.shape[2]
+    n_keys = k.shape[2]
     q = q[0].unflatten(0, (k.shape[1], -1))
     k, v = (tensor.transpose(0, 1).expand(-1, q.shape[1], -1, -1) for tensor in (k, v))
     if softcap is None and sinks is None:
-        mask = None if window is None or length <= window else visible_keys(length, window, q.device)
+        is_square = n_queries == n_keys <= (window or n_keys)
+        mask = None if is_square else visible_keys(n_queries, n_keys, window, q.device)
         output = nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         return output.permute(2, 0, 1, 3)
     scores = torch.einsum("kgqw,ktw->kgqt", q, k[:, 0]) * (scale / (softcap or 1))
     if softcap:
         scores = torch.tanh(scores) * softcap
-    scores = scores.masked_fill(~visible_keys(length, window, q.device), -torch.inf)
+    scores = scores.masked_fill(~visible_keys(n_queries, n_keys, window, q.device), -torch.inf)
     if sinks is not None:  # A sink is one more score in the softmax, with no value behind it
-        scores = torch.cat([scores, sinks.to(scores.dtype).view(*q.shape[:2], 1, 1).expand(-1, -1, length, 1)], dim=3)
-    return torch.einsum("kgqt,ktw->qkgw", scores.softmax(-1, torch.float32)[..., :length].to(v.dtype), v[:, 0])
+        scores = torch.cat(
+            [scores, sinks.to(scores.dtype).view(*q.shape[:2], 1, 1).expand(-1, -1, n_queries, 1)], dim=3
+        )
+    return torch.einsum("kgqt,ktw->qkgw", scores.softmax(-1, torch.float32)[..., :n_keys].to(v.dtype), v[:, 0])
+
+# %% ../../nbs/model/04_attention.ipynb #c4d61982
+def _attend_plainly(q: Tensor, k: Tensor, v: Tensor, bounds: ExampleBounds, *options: Any) -> Tensor:
+    def attend(own_q: Tensor, k: Tensor, v: Tensor, keys: slice | Tensor) -> Tensor:
+        return _attend_example(own_q, k[:, :, keys], v[:, :, keys], *options)
+
+    offsets = [0, *accumulate(bounds.lengths)]
+    own = zip(pairwise(offsets), *(tensor.split(bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
+    outputs = []
+    for (span, own_q, own_k, own_v), prefix in zip(own, ancestors(offsets, bounds.shared), strict=True):
+        if prefix:
+            keys = places_of([*prefix, range(*span)], q.device)
+            outputs.append(checkpoint(attend, own_q, k, v, keys, use_reentrant=False, preserve_rng_state=False))
+        else:
+            outputs.append(_attend_example(own_q, own_k, own_v, *options))
+    return torch.cat(outputs).flatten(1, 2)
 
 # %% ../../nbs/model/04_attention.ipynb #524f07ed
 def packed_attention(
@@ -77,19 +103,12 @@ def packed_attention(
     """Causal attention within each example, in the form that transformers calls."""
     q, k, v = map(autocast_input, (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    sharing = example_bounds.sharing
-    if sharing:  # Repeat the shared prefix for each sequence that has it
-        q, k, v = (tensor.transpose(1, 2).index_select(1, sharing[0]).transpose(1, 2) for tensor in (q, k, v))
     if flash and softcap is None and q.shape[-1] == v.shape[-1] and has_flash(q.device, q.dtype, q.shape[-1]):
         q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
-        bounds = example_bounds.offsets, example_bounds.host_offsets
+        bounds = example_bounds.offsets, example_bounds.host_offsets, example_bounds.host_shared
         output = flash_attention(q, k, v, *bounds, scale, sliding_window or 0, s_aux)[0]
     else:
-        examples = zip(*(tensor.split(example_bounds.lengths, dim=2) for tensor in (q, k, v)), strict=True)
-        output = torch.cat([_attend_example(q, k, v, scale, sliding_window, softcap, s_aux) for q, k, v in examples])
-        output = output.flatten(1, 2)
-    if sharing:  # Keep one copy of the prefix again
-        output = output.index_select(0, sharing[1])
+        output = _attend_plainly(q, k, v, example_bounds, scale, sliding_window, softcap, s_aux)
     return output[None], None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import expert_activation, expert_norm
-from ..kernels.grouped import grouped_mm, quantized_grouped_mm
+from ..kernels.grouped import grouped_low_rank, quantized_grouped_mm
 from ..kernels.saving import saved_first
 from .families import expert_weights, scales_input
 from ..weights.linear import QuantizedLinear, autocast_input
@@ -39,7 +39,7 @@ class ExpertAdapter(nn.Module):
 
     def forward(self, x: Tensor, counts: list[int], fused: bool) -> Tensor:
         down, up = self.factors(x.dtype)
-        return grouped_mm(grouped_mm(x, down, counts, fused) * self.scaling, up, counts, fused)
+        return grouped_low_rank(x, down * self.scaling, up, counts, fused)
 
 # %% ../../nbs/model/05_experts.ipynb #2a861bdc
 def adapter_places(parameters: list[str]) -> dict[str, str]:

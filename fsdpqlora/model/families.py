@@ -6,7 +6,7 @@
 __all__ = ['FAMILIES', 'Family', 'family_of', 'overflows_fp16', 'sees_images', 'trains_projector', 'in_tower', 'starts_at_zero',
            'find_blocks', 'is_plain_linear', 'block_linears', 'expert_weights', 'has_usual_experts', 'active_experts',
            'block_experts', 'scales_input', 'inputs_first', 'can_pack', 'caps_attention', 'can_pad_left', 'dense_mlp',
-           'has_attention', 'rms_norms', 'layer_configs', 'head_width', 'length_scaled_rotaries']
+           'token_wise_mlp', 'has_attention', 'rms_norms', 'layer_configs', 'head_width', 'length_scaled_rotaries']
 
 # %% ../../nbs/model/00_families.ipynb #e9162f3b
 import inspect
@@ -230,6 +230,15 @@ def dense_mlp(block: nn.Module) -> nn.Module | None:
         return None
     takes_only_hidden_states = len(inspect.signature(type(mlp).forward).parameters) == 2  # One is `self`
     return mlp if takes_only_hidden_states else None
+
+
+def token_wise_mlp(block: nn.Module) -> nn.Module | None:
+    """The block's dense MLP, or its mixture of experts if that too takes only hidden states."""
+    for module in block.children():
+        has_experts = any(name == "experts" for name, _ in module.named_children())
+        if has_experts and len(inspect.signature(type(module).forward).parameters) == 2:
+            return module
+    return dense_mlp(block)
 
 
 def has_attention(block: nn.Module) -> bool:

@@ -65,7 +65,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 class ActivationOffload:
-    """Offloads what some blocks save, for micro-batches of up to `most_tokens`."""
+    """Offloads what some blocks save, for forward passes of up to `most_tokens`."""
 
     def __init__(self, link: Link, most_tokens: int) -> None:
         self.link = link

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .link import Link
+from ..weights.page_cache import evict
 
 # %% ../../nbs/parallel/02_streaming.ipynb #fd1d31fa
 RING_BUFFERS = 4
@@ -83,7 +84,10 @@ def _offsets(tensors: list[Tensor]) -> list[int]:
 class WeightStream:
     """Takes over the mapped codes and scales of `blocks`, and brings each block's in when it is about to work."""
 
-    def __init__(self, blocks: list[nn.Module], link: Link, with_experts: bool = True) -> None:
+    def __init__(self, blocks: list[nn.Module], link: Link, with_experts: bool = True, uncached: int = 0) -> None:
+        # The blocks that leave the page cache are spread out, so that the disk is read while the others work
+        self.uncached = {number * len(blocks) // uncached for number in range(uncached)}
+        self.recent = deque[int]()  # The blocks that were sent last
         mapped = []
         for block in blocks:
             mapped.append({name: part.data for name, part in packed_parts(block, with_experts).items()})
@@ -107,11 +111,23 @@ class WeightStream:
         before_backward(block, partial(self._reach, index, index - 1))
         return slot[:end], dict(zip(starts, map(_as_bytes, parts.values()), strict=True))
 
+    def _send(self, index: int, after: Any) -> Any:
+        copied = self.ring.send(*self.copies[index], after)
+        # Another rank may be a block or two behind, and would read an evicted block from the disk again
+        self.recent.append(index)
+        if len(self.recent) > 3:
+            done = self.recent.popleft()
+            is_near = abs(done - index) < 3  # The backward pass has turned back towards it
+            if done in self.uncached and not is_near:
+                for part in self.copies[done][1].values():
+                    evict(part)
+        return copied
+
     def _request(self, index: int) -> Future:
         """Start to copy a block into its slot, unless it is there or on its way."""
         slot = index % 2
         if slot not in self.arrivals or self.arrivals[slot][0] != index:
-            arrival = self.reader.submit(self.ring.send, *self.copies[index], self.link.computed())
+            arrival = self.reader.submit(self._send, index, self.link.computed())
             self.arrivals[slot] = (index, arrival)
         return self.arrivals[slot][1]
 

@@ -7,7 +7,7 @@ __all__ = ['Changes', 'fits_at_all', 'other_options', 'other_machine', 'as_flags
 
 # %% ../../nbs/planning/11_advice.ipynb #8dc86332
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from itertools import product
@@ -188,14 +188,14 @@ def _tokens_a_second(run_spec: RunSpec, resources: Resources) -> float:
     return work.step_tokens / sum(time_of(work, settings, resources).values())
 
 
-def _larger_steps(run_spec: RunSpec, ranks: int) -> list[Changes]:
-    """Larger steps, as long as an epoch keeps at least half of the steps that the default aims for."""
-    examples = run_spec.schedule(ranks).rows_per_step
-    name, value = (
-        ("batch_size", run_spec.config.batch_size) if run_spec.config.batch_size else ("examples_per_step", examples)
-    )
-    factors = [factor for factor in (2, 4, 8, 16, 32) if factor * examples * LEAST_STEPS // 2 <= len(run_spec.corpus)]
-    return [{name: factor * value} for factor in factors]
+def _larger_steps(run_spec: RunSpec, ranks: int, factors: Iterable[float]) -> list[Changes]:
+    """Steps that are larger by `factors`, if an epoch keeps at least half of the steps that the default aims for."""
+    schedule = run_spec.schedule(ranks)
+    examples = schedule.rows_per_step
+    batch_size = run_spec.config.batch_size
+    name, value = ("batch_size", batch_size) if batch_size else ("examples_per_step", examples)
+    allowed = [factor for factor in factors if factor * examples * LEAST_STEPS // 2 <= schedule.n_rows]
+    return [{name: size} for size in sorted({int(factor * value) for factor in allowed} - {value})]
 
 
 def faster_options(run_spec: RunSpec, resources: Resources, rate: float, waits: bool) -> tuple[Changes, float] | None:
@@ -204,14 +204,22 @@ def faster_options(run_spec: RunSpec, resources: Resources, rate: float, waits: 
     nearby: list[Changes] = [{name: value} for name, value in released.items()]
     if len(released) > 1:
         nearby.append(released)
-    if waits and resources.gpus and not run_spec.rows_per_step:  # A resumed run keeps its steps and its adapter
-        steps = [{}, *_larger_steps(run_spec, resources.ranks(run_spec.config))]
+    ranks = resources.ranks(run_spec.config)
+    may_change_steps = waits and resources.gpus and not run_spec.rows_per_step  # A resumed run keeps its own
+    if may_change_steps:
+        steps = [{}, *_larger_steps(run_spec, ranks, (2, 4, 8, 16, 32))]
         # The first combination changes nothing
         learning = [step | rank for step, rank in product(steps, _lower_ranks(run_spec)[:3])][1:]
         nearby += learning
         if released:
             nearby += [released | changes for changes in learning]
     timed = [(changes, _tokens_a_second(_changed(run_spec, changes), resources)) for changes in nearby]
+    if (
+        may_change_steps and timed
+    ):  # The best step is often the largest that fits in one forward pass, between doublings
+        fastest, _ = max(timed, key=lambda pair: pair[1])
+        finer = [fastest | step for step in _larger_steps(_changed(run_spec, fastest), ranks, (1.25, 1.5, 1.75))]
+        timed += [(changes, _tokens_a_second(_changed(run_spec, changes), resources)) for changes in finer]
     best = max((speed for _, speed in timed), default=0)
     good = [(changes, speed) for changes, speed in timed if speed >= max(0.95 * best, 1.25 * rate)]
     return min(good, key=lambda pair: len(pair[0]), default=None)

@@ -26,6 +26,7 @@ from .. import devices
 from ..config import Config
 from ..config.settings import Settings
 from ..data.batching import collate
+from ..example import TokenSequence
 from ..kernels.formats import Parts, quantize
 from ..model.adapters import fresh_values, trained_parameters
 from ..model.attention import ExampleBounds, packed_attention
@@ -90,19 +91,29 @@ def _on_compile_failure(reason: str) -> None:
     raise NotThePath(reason.partition("without it: ")[2])
 
 
-def _stepper(store: RandomStore, settings: Settings) -> Callable[[], list[Tensor]]:
+def _branch(stem: np.ndarray, shared: int, own: int) -> TokenSequence:
+    """A sequence that leaves `stem` after `shared` tokens. Only its last ten are trained."""
+    ids = np.r_[stem[:shared], np.random.default_rng(shared).integers(512, size=own)]
+    return ids, np.arange(len(ids)) >= len(ids) - 10
+
+
+def _stepper(store: RandomStore, settings: Settings, trees: bool = False) -> Callable[[], list[Tensor]]:
     """A function that takes a step, and returns the loss and the gradients."""
     spec = new_spec(store.path, skeleton(store.path), Config("random", lora_rank=16))
     model = assemble(store, spec, _adapter_values, settings, notify=_on_compile_failure)
     dtype = compute_dtype(settings.precision)
     ids = np.random.default_rng(0).integers(512, size=max(LENGTHS))
-    batch = collate([(ids[-length:], np.arange(length) > 0) for length in LENGTHS], device=settings.device)
+    steps = [[(ids[-length:], np.arange(length) > 0) for length in LENGTHS]]
+    if trees:  # One tree is deeper than the sliding window, and one is not
+        steps = [[_branch(ids, shared * size, size) for shared in (1, 2, 3, 3)] for size in (60, 20)]
+    shares = trees and "prefixes" not in settings.plain_paths
+    batches = [collate(rows, device=settings.device, shares_prefixes=shares) for rows in steps]
 
     def step() -> list[Tensor]:
         model.zero_grad()
         with fastest_matmuls(settings.device, dtype):
-            loss = summed_loss(model, batch, dtype, gradient_scale=0.1)
-        return [loss, *(parameter.grad for parameter in trained_parameters(model).values())]
+            losses = [summed_loss(model, batch, dtype, gradient_scale=0.1) for batch in batches]
+        return [*losses, *(parameter.grad for parameter in trained_parameters(model).values())]
 
     return step
 
@@ -150,6 +161,7 @@ def _builders(path: str, folder: Path, base: Settings, widths: Widths, cards: in
     store = RandomStore(folder, base.device, widths, blocks, has_experts=path == "experts")
     base = replace(base, tokens_per_pass=sum(LENGTHS), recomputed_blocks=blocks, weight_source="resident")
     special: dict[str, Callable] = {"few_tokens": _few_tokens, "peer": partial(_peer_copies, cards=cards)}
+    special["prefixes"] = partial(_stepper, trees=True)
     build = special.get(path, _stepper)
     return [partial(build, store, settings) for settings in _sides(path, base, sum(LENGTHS))]
 

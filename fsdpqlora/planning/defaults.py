@@ -104,14 +104,16 @@ def examples_in_step(config: Config, ranks: int) -> int:
 
 def with_defaults(config: Config, model: Any, corpus: Corpus, ranks: int) -> Config:
     """`config`, with a value for each option of learning that is on `auto`."""
+    n_examples = len(corpus.group_edges) - 1  # A conversation counts as one, even if its template splits it
+    mean_tokens = corpus.lengths.sum() / n_examples
     if config.examples_per_step == "auto" and config.gradient_accumulation_steps > 1:
         config = replace(config, batch_size=config.batch_size or 1)
     if config.examples_per_step == "auto" and not config.batch_size:
-        config = replace(config, examples_per_step=default_examples_per_step(len(corpus), corpus.lengths.mean()))
+        config = replace(config, examples_per_step=default_examples_per_step(n_examples, mean_tokens))
     if config.lr == "auto":
-        examples = min(examples_in_step(config, ranks), len(corpus))
-        steps = make_schedule(len(corpus), examples, config).steps
-        labels = corpus.lengths.mean() * corpus.audit["trained_tokens"] / corpus.audit["tokens"]
+        examples = min(examples_in_step(config, ranks), n_examples)
+        steps = make_schedule(corpus.group_edges, examples, config).steps
+        labels = mean_tokens * corpus.audit["trained_tokens"] / corpus.audit["tokens"]
         config = replace(config, lr=default_rate(config, model, examples, steps, labels))
     settled: dict[str, Any] = objective_defaults(config, corpus.audit.get("labels", {}))
     return replace(config, **settled)

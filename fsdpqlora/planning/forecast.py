@@ -84,6 +84,15 @@ def _block_inputs(work: Workload, settings: Settings) -> float:
     return settings.tokens_per_pass * work.size.hidden * _itemsize(settings)
 
 
+def _pass_states(work: Workload, settings: Settings, tokens: int) -> float:
+    """The bytes of one hidden state for a forward pass of up to `tokens`, or of one micro-batch."""
+    return max(tokens, settings.tokens_per_pass) * work.size.hidden * _itemsize(settings)
+
+
+def _micro_batches_at_once(settings: Settings) -> float:
+    return settings.forward_tokens / settings.tokens_per_pass
+
+
 def _tile_tokens(settings: Settings) -> int:
     return min(settings.mlp_tile or settings.tokens_per_pass, settings.tokens_per_pass)
 
@@ -104,12 +113,17 @@ def _saved(work: Workload, settings: Settings, kept: str, most: bool = False) ->
 
 # %% ../../nbs/planning/02_forecast.ipynb #f09b5280
 def offloaded_activations(work: Workload, settings: Settings) -> float:
-    """The bytes of a micro-batch that wait on the host."""
+    """The bytes of a forward pass that wait on the host."""
     if not (settings.offload_activations and work.training):
         return 0
     if settings.recomputed_blocks:
-        return settings.recomputed_blocks * _block_inputs(work, settings)
-    return work.size.blocks * _saved(work, settings, settings.kept)
+        return settings.recomputed_blocks * _pass_states(work, settings, settings.tokens_per_forward)
+    return work.size.blocks * _saved(work, settings, settings.kept) * _micro_batches_at_once(settings)
+
+
+def _scoring_states(work: Workload, settings: Settings) -> float:
+    """With no gradient: the embeddings, a block's input, its pieces and their join, and two for the final norm."""
+    return 6 * _pass_states(work, settings, settings.tokens_per_scoring) if settings.tokens_per_scoring else 0
 
 
 def _activations(work: Workload, settings: Settings) -> float:
@@ -122,11 +136,13 @@ def _activations(work: Workload, settings: Settings) -> float:
     temporary: float = (tile * 2 * size.widest + tokens * hidden_states * size.hidden) * width
     if not work.training:
         kv_cache = work.cached_tokens * size.blocks * size.cached * width
-        return temporary + kept_bytes(work, settings) + kv_cache
+        return temporary + kept_bytes(work, settings) + kv_cache + _scoring_states(work, settings)
+    scoring = temporary + kept_bytes(work, settings) / 2 + _scoring_states(work, settings)
 
     temporary += tokens * size.vision_states * width
     if settings.mlp_tile:
-        temporary += tile * 4 * size.mlp * width
+        tile_values = 4 * size.mlp or 2 * max(use.mlp_values for use in size.block_uses)  # With their gradients
+        temporary += tile * tile_values * width
     # The backward pass starts with the last block, which needs no more memory if it has kept everything.
     # Where blocks differ, a checkpointed one may be the largest
     recomputed = settings.recomputed_blocks
@@ -140,10 +156,13 @@ def _activations(work: Workload, settings: Settings) -> float:
 
     saved = recomputed * _block_inputs(work, settings)
     saved += (size.blocks - recomputed) * _saved(work, settings, settings.kept)
+    saved *= _micro_batches_at_once(settings)
+    if settings.tokens_per_forward:  # A block's output gradient, and its input's in pieces and joined
+        temporary += 3 * _pass_states(work, settings, settings.tokens_per_forward)
     # Of the blocks that offload, two at a time still have their activations on the device
     offloading_blocks = recomputed or size.blocks
     on_host = offloaded_activations(work, settings) * max(0, 1 - 2 / offloading_blocks)
-    return temporary + saved - on_host
+    return max(temporary + saved - on_host, scoring if settings.tokens_per_scoring else 0)
 
 # %% ../../nbs/planning/02_forecast.ipynb #77f30bd4
 Causes = dict[str, float]
@@ -228,14 +247,17 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
         tables = min(size.frozen_tables, 1 if settings.offloaded_blocks else 2)  # The embedding is offloaded too
         weights += tables * size.vocabulary * size.hidden * width
         weights += (sum(size.frozen_bytes) - offloaded_sum(size.frozen_bytes, settings)) / settings.frozen_shards
-    logit_rows = min(settings.tokens_per_pass, chunk_tokens(size.vocabulary, settings.device))
+    logit_rows = min(
+        max(settings.forward_tokens, settings.tokens_per_scoring), chunk_tokens(size.vocabulary, settings.device)
+    )
     logit_rows = max(logit_rows, 2 * work.replies)
+    loss_states = 1 if settings.mlp_tile and not settings.tokens_per_forward else 3
     logits = logit_rows * size.vocabulary * (16 if size.capped else 8)
     return {
         "weights": weights,
         **_state((work.trained - _offloaded_training(work, settings)) / settings.shards, work),
         "activations": _activations(work, settings),
-        "loss": logits + (1 if settings.mlp_tile else 3) * _block_inputs(work, settings),
+        "loss": logits + loss_states * _pass_states(work, settings, settings.tokens_per_forward),
         "buffers": _buffers(work, settings, logits),
     }
 
@@ -274,7 +296,8 @@ class Forecast:
 def _pinned(work: Workload, settings: Settings) -> Causes:
     ring = RING_BUFFERS * min(RING_BUFFER_BYTES, work.size.block_bytes) if settings.streams else 0
     embedding_is_on_host = settings.device == "cuda" and settings.offloaded_blocks > 0
-    embedded = 4 * _block_inputs(work, settings) if embedding_is_on_host else 0
+    most_tokens = max(settings.tokens_per_forward, settings.tokens_per_scoring)
+    embedded = 4 * _pass_states(work, settings, most_tokens) if embedding_is_on_host else 0
     return {"activations": offloaded_activations(work, settings), "buffers": ring + embedded}
 
 

@@ -24,7 +24,7 @@ from .choice import ANY_HOST, COMPILE_SECONDS, Resources, choose, demands, reaso
 from .forecast import Forecast, forecast
 from .preparing import with_data, workload
 from .run_spec import RunSpec
-from .speed import limiter, token_seconds
+from .speed import computed_tokens, limiter, token_seconds
 from .workload import Workload
 from ..spelling import spelt
 
@@ -137,7 +137,9 @@ def _speed(plan: "Plan") -> dict[str, Any]:
     waits = limit.startswith("the ")  # `limiter` calls the waits "the bus", "the disk" and "the host's optimizer"
     faster = faster_options(plan.run_spec, plan.resources, rate, waits) if plan.fits else None
     rates = asdict(plan.resources.rates(plan.settings.precision))
-    measured = plan.resources.check.rates
+    measured = set(plan.resources.check.rates)
+    if plan.resources.disk_rate:
+        measured.add("disk")
     return {
         "tokens_per_second": round(rate, 2),
         "hours": round(hours, 5),
@@ -174,6 +176,8 @@ def _training(plan: "Plan") -> dict[str, Any]:
     return {
         "examples_per_step": schedule.rows_per_step,
         "steps": schedule.steps,
+        "tokens_per_step": round(plan.work.step_tokens),
+        "computed_tokens_per_step": round(computed_tokens(plan.work, plan.settings)),
         "lr": config.lr,
         "lr_scheduler": config.lr_scheduler,
     }
@@ -258,6 +262,11 @@ def _report(plan: "Plan") -> str:
         "  Examples per step: {examples_per_step:,}; steps: {steps:,}; learning rate: {lr:g}, on a {lr_scheduler} "
         "schedule".format(**summary["training"])
     )
+    if summary["training"]["computed_tokens_per_step"] < summary["training"]["tokens_per_step"]:
+        lines.append(
+            "  Tokens per step: {tokens_per_step:,}, of which {computed_tokens_per_step:,} are computed, since "
+            "examples begin alike".format(**summary["training"])
+        )
     if config.lora_expert_rank:
         lines.append(f"  Adapter rank: {config.lora_rank}, and {config.lora_expert_rank} on each expert")
     lines += ["", *memory_table(plan.need), ""]

@@ -29,11 +29,11 @@ from ..model.adapters import AdapterConfig, with_targets
 from .choice import Resources
 from .defaults import default_context, with_defaults
 from .run_spec import RunSpec, chosen_tokenizer
-from .workload import Workload, largest_micro_batch, workload_of
+from .workload import Workload, sample_steps, workload_of
 from ..training.checkpoints import newest_adapter
 from ..training.loop import steps_between_evals
 from ..training.objectives import check_loss
-from ..training.splits import Split
+from ..training.splits import CHUNK_TOKENS, Split
 from ..training.state import BLOCK, MOMENTS
 
 # %% ../../nbs/planning/10_preparing.ipynb #c5e57f9c
@@ -55,6 +55,22 @@ def _sampled_tokens(config: Config, steps: int) -> int:
     return math.ceil(steps / steps_between_evals(steps, config)) * config.sample_tokens
 
 
+def _shares_prefixes(run_spec: RunSpec, resources: Resources) -> bool:
+    """Whether examples may share tokens. With dropout, each must have its own states."""
+    has_images = any(corpus and corpus.audit.get("images") for corpus in (run_spec.corpus, run_spec.held_out))
+    is_allowed = "prefixes" not in resources.check.turned_off(run_spec.config)
+    return is_allowed and run_spec.base.size.can_share and not (has_images or run_spec.config.lora_dropout)
+
+
+def _scored_tokens(run_spec: RunSpec, ranks: int, training: bool) -> int:
+    """A rank's share of the most tokens that go through the model at once with no gradient."""
+    scored = [run_spec.held_out] if run_spec.held_out else []
+    if not training or run_spec.config.loss_asks & {"reference", "rejected_reference", "kl"}:
+        scored.append(run_spec.corpus)
+    shares = (min(CHUNK_TOKENS, corpus.lengths.sum()) / ranks + corpus.lengths.max() for corpus in scored)
+    return math.ceil(max(shares, default=0))
+
+
 def workload(run_spec: RunSpec, resources: Resources, training: bool = True) -> Workload:
     """A run in numbers, as the forecast takes it."""
     config = run_spec.config
@@ -72,15 +88,17 @@ def workload(run_spec: RunSpec, resources: Resources, training: bool = True) -> 
     if run_spec.held_out is not None:
         longest_held_out = min(context, int(run_spec.held_out.micro_batch_lengths(packed).max()))
         kept_checkpoints += 1  # The best one is kept too
+    longest = max(longest_held_out, int(lengths.max()))
+    shares = _shares_prefixes(run_spec, resources)
+    sample = sample_steps(run_spec.corpus, schedule, ranks, n_micro_batches, int(config.context_length), packed, shares)
+    examples_in_step = min(1, schedule.rows_per_step / schedule.n_rows) * len(lengths)
     sampled_masks = [run_spec.corpus[index][1] for index in range(0, len(lengths), max(1, len(lengths) // 200))]
     return workload_of(
         run_spec.base,
         elsewhere=resources.is_described,
-        longest_example=max(longest_held_out, int(lengths.max())),
-        micro_batch_tokens=max(
-            longest_held_out, largest_micro_batch(lengths, schedule, ranks, n_micro_batches, packed)
-        ),
-        step_tokens=float(lengths.mean()) * min(schedule.rows_per_step, len(lengths)),
+        longest_example=longest,
+        micro_batch_tokens=max(longest, sample.largest),
+        step_tokens=float(lengths.mean()) * examples_in_step,
         steps=schedule.steps,
         micro_batches=n_micro_batches,
         dropout=config.lora_dropout > 0,
@@ -91,8 +109,13 @@ def workload(run_spec: RunSpec, resources: Resources, training: bool = True) -> 
         kept_checkpoints=kept_checkpoints,
         writes_model=not run_spec.base.spec.adapter,
         logger_bytes=GIB // 4 if config.log_to in ("wandb", "tensorboard") else 0,
-        merged_tokens=largest_micro_batch(lengths, schedule, ranks, 1, packed) if n_micro_batches > 1 else 0,
-        context=float(np.average(lengths, weights=lengths)) / sides,
+        merged_tokens=max(longest, sample.largest_merged),
+        context=sample.context,
+        shares_prefixes=shares,
+        computed_share=sample.computed_share,
+        shared_tokens=sample.shared,
+        length_spread=int(np.ptp(lengths)),
+        scored_tokens=_scored_tokens(run_spec, ranks, training),
         label_share=1 if "prompt" in asks else float(np.concatenate(sampled_masks).mean()),
         forward_steps=_forward_steps(asks, schedule),
         sampled_tokens=_sampled_tokens(config, schedule.steps) if training else 0,

@@ -26,7 +26,7 @@ from fsdpqlora.machine import (
 )
 from .cards import described_gpus
 from .choice import ANY_HOST, Resources, choose_precision
-from .selfcheck import check_file, read_check, widths_to_check
+from .selfcheck import check_file, known_disk_rate, read_check, widths_to_check
 
 # %% ../../nbs/planning/07_resources.ipynb #657a7712
 def _disks(config: Config, for_real: bool) -> dict[tuple[str, ...], Limit]:
@@ -94,4 +94,6 @@ def with_known_check(resources: Resources, config: Config, size: ModelSize | Non
     if config.gpus:
         return resources
     file = check_file(resources.gpus, choose_precision(config, resources, size))
-    return replace(resources, check=read_check(file, widths_to_check(size, resources.device)))
+    return replace(
+        resources, check=read_check(file, widths_to_check(size, resources.device)), disk_rate=known_disk_rate()
+    )

@@ -62,13 +62,14 @@ class RunSpec:
     def schedule(self, world_size: int | None = None) -> Schedule:
         """The run's steps. The planner asks what they would be at other world sizes."""
         rows = self.rows_per_step or examples_in_step(self.config, world_size or self.settings.world_size)
-        return make_schedule(len(self.corpus), rows, self.config)
+        return make_schedule(self.corpus.group_edges, rows, self.config)
 
 # %% ../../nbs/planning/09_run_spec.ipynb #ff605bda
 def spec_in_folder(folder: RunFolder, record: dict[str, Any], config: Config, base: BaseModel) -> RunSpec:
     """The run whose data is in `folder`, with the options and the model that it has on this machine."""
     kept = folder.checkpoints
-    corpus, held_out = split_and_weigh(Corpus(kept / "data"), config)
+    whole_conversations = record["data"].get("whole_conversations", False)  # An earlier run keeps the steps it had
+    corpus, held_out = split_and_weigh(Corpus(kept / "data", None, whole_conversations), config)
     if config.eval_dataset is not None:
         held_out = Corpus(kept / "eval_data")
     initial_weights = (kept / f"initial{ending}" for ending in ("", ".safetensors", ".bin"))

@@ -34,17 +34,24 @@ def _check_flash(card: Card, q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, l
     _require(longest >= offsets.diff().max(), "flash attention skips the tokens past the longest length it is told")
 
 
-def _example_scores(
-    q: Tensor, k: Tensor, offsets: Tensor, scale: float, window_left: int
-) -> Iterator[tuple[slice, Tensor]]:
-    """Each example's tokens, and its causal scores as [heads, queries, keys]."""
-    for start, stop in pairwise(offsets.tolist()):
-        scores = torch.einsum("qhw,khw->hqk", q[start:stop], k[start:stop]) * scale
-        distance = torch.arange(stop - start)[:, None] - torch.arange(stop - start)
-        hidden = distance < 0
-        if window_left >= 0:
-            hidden |= distance > window_left
-        yield slice(start, stop), scores.masked_fill(hidden, -torch.inf)
+def _segment_scores(
+    card: Card, q: Tensor, k: Tensor, v: Tensor, bounds: tuple, options: dict[str, Any]
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each segment's queries and keys, and its scores as [heads, queries, keys]."""
+    query_offsets, key_offsets, most_queries, most_keys, dropout, is_causal = bounds
+    assert not dropout
+    _check_flash(card, q, k, v, query_offsets, most_queries)
+    _check_flash(card, q, k, v, key_offsets, most_keys)
+    _require(query_offsets[-1] == len(q) and key_offsets[-1] == len(k), "flash attention's offsets cover its tokens")
+    queries, keys = _for_each_query_head(q, q, k)
+    left = options["window_size_left"]
+    right = 0 if is_causal else options["window_size_right"]
+    for rows, columns in zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True):
+        scores = torch.einsum("qhw,khw->hqk", queries[slice(*rows)], keys[slice(*columns)]) * options["scale"]
+        # The kernel lines the last query up with the last key
+        distance = torch.arange(rows[0] - rows[1], 0)[:, None] - torch.arange(columns[0] - columns[1], 0)
+        hidden = ((distance > left) & (left >= 0)) | ((-distance > right) & (right >= 0))
+        yield slice(*rows), slice(*columns), scores.masked_fill(hidden, -torch.inf)
 
 
 def _for_each_query_head(q: Tensor, *tensors: Tensor) -> list[Tensor]:
@@ -52,16 +59,13 @@ def _for_each_query_head(q: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 
 def flash_forward(card: Card, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, ...]:
-    """Stands in for `_flash_attention_forward`, causal and with no dropout."""
-    offsets, _, longest, _, dropout, is_causal, _ = rest
-    assert is_causal and not dropout
-    _check_flash(card, q, k, v, offsets, longest)
-    queries, keys, values = _for_each_query_head(q, q, k, v)
-    output = torch.empty_like(queries)
+    """Stands in for `_flash_attention_forward`, with no dropout."""
+    [values] = _for_each_query_head(q, v)
+    output = torch.empty(q.shape)
     logsumexp = torch.empty(q.shape[1], len(q))
-    for tokens, scores in _example_scores(queries, keys, offsets, options["scale"], options["window_size_left"]):
-        output[tokens] = torch.einsum("hqk,khw->qhw", scores.softmax(-1), values[tokens])
-        logsumexp[:, tokens] = scores.logsumexp(-1)
+    for rows, columns, scores in _segment_scores(card, q, k, v, rest[:6], options):
+        output[rows] = torch.einsum("hqk,khw->qhw", scores.softmax(-1), values[columns])
+        logsumexp[:, rows] = scores.logsumexp(-1)
     return output.to(q.dtype), logsumexp, torch.empty(0), torch.empty(0), torch.empty(0)
 
 # %% ../../nbs/simulation/02_kernels.ipynb #5946c932
@@ -69,21 +73,21 @@ def flash_backward(
     card: Card, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any
 ) -> tuple[Tensor, ...]:
     """Stands in for `_flash_attention_backward`. Like that, it trusts the `output` and `logsumexp` that it is given."""
-    output, logsumexp, offsets, _, longest = rest[:5]
-    _check_flash(card, q, k, v, offsets, longest)
+    output, logsumexp, *bounds = rest[:8]
+    _require(logsumexp.is_contiguous(), "flash attention reads its log-sum-exp as contiguous")
     _require(grad.dtype == output.dtype == q.dtype, "flash attention's gradient has the dtype of its queries")
     if card.capability in ((8, 6), (8, 9), (12, 0)):
         _require(not 192 < q.shape[-1] <= 224, "this card has no backward kernel for heads of 193 to 224")
     queries, keys, values, grad, output = _for_each_query_head(q, q, k, v, grad, output)
-    grad_q, grad_k, grad_v = (torch.empty_like(queries) for _ in range(3))
-    for tokens, scores in _example_scores(queries, keys, offsets, options["scale"], options["window_size_left"]):
-        weights = (scores - logsumexp[:, tokens, None]).exp()
-        grad_weights = torch.einsum("qhw,khw->hqk", grad[tokens], values[tokens])
-        row_totals = (grad[tokens] * output[tokens]).sum(-1).T[..., None]
+    grad_q, grad_k, grad_v = map(torch.empty_like, (queries, keys, values))
+    for rows, columns, scores in _segment_scores(card, q, k, v, tuple(bounds), options):
+        weights = (scores - logsumexp[:, rows, None]).exp()
+        grad_weights = torch.einsum("qhw,khw->hqk", grad[rows], values[columns])
+        row_totals = (grad[rows] * output[rows]).sum(-1).T[..., None]
         grad_scores = weights * (grad_weights - row_totals) * options["scale"]
-        grad_q[tokens] = torch.einsum("hqk,khw->qhw", grad_scores, keys[tokens])
-        grad_k[tokens] = torch.einsum("hqk,qhw->khw", grad_scores, queries[tokens])
-        grad_v[tokens] = torch.einsum("hqk,qhw->khw", weights, grad[tokens])
+        grad_q[rows] = torch.einsum("hqk,khw->qhw", grad_scores, keys[columns])
+        grad_k[columns] = torch.einsum("hqk,qhw->khw", grad_scores, queries[rows])
+        grad_v[columns] = torch.einsum("hqk,qhw->khw", weights, grad[rows])
     grad_k, grad_v = (gradient.unflatten(1, (k.shape[1], -1)).sum(2) for gradient in (grad_k, grad_v))
     return grad_q.to(q.dtype), grad_k.to(q.dtype), grad_v.to(q.dtype)
 

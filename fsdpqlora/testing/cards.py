@@ -45,13 +45,17 @@ def streamed_settings(base: BaseModel, precision: str = "fp32") -> Settings:
 
 
 def step_gradients(base: BaseModel, settings: Settings) -> Tensor:
-    """The loss and all gradients of two micro-batches, flat and on the host."""
+    """The loss and all gradients of two forward passes, flat and on the host."""
     model = assemble(base.store(), base.spec, random_values, settings, base.size.packed)
-    generator, losses = np.random.default_rng(0), []
-    for lengths in ([21, 5], [14]):
-        examples = [(generator.integers(2, 250, length), np.arange(length) > 0) for length in lengths]
-        batch = collate(examples, is_packed(model), settings.device)
-        losses.append(summed_loss(model, batch, compute_dtype(settings.precision), gradient_scale=1) / 40)
+    generator = np.random.default_rng(0)
+    stem = generator.integers(2, 250, 16)
+    losses = []
+    for shared_lengths, counts in (([16, 9, 0], [2, 1]), ([9], [1])):
+        sequences = [np.r_[stem[:length], generator.integers(2, 250, 5)] for length in shared_lengths]
+        examples = [(ids, np.arange(len(ids)) >= len(ids) - 4) for ids in sequences]
+        counts = counts if settings.tokens_per_forward else []
+        batch = collate(examples, is_packed(model), settings.device, settings.shares_prefixes, counts)
+        losses.append(summed_loss(model, batch, compute_dtype(settings.precision), gradient_scale=1) / 16)
     gradients = [parameter.grad for parameter in trained_parameters(model).values() if parameter.grad is not None]
     return torch.cat([tensor.flatten().cpu() for tensor in (*losses, *gradients)])
 
@@ -66,10 +70,21 @@ def generated(tuned: TunedModel, settings: Settings, blocks_per_card: list[int],
         return engine.tokens(prompts, sampling) + engine.tokens(prompts[:1], sampling)
 
 
+def _leanest(base: BaseModel) -> Settings:
+    """`streamed_settings`, with every other saving that the model allows."""
+    size = base.size
+    return replace(
+        streamed_settings(base),
+        shares_prefixes=size.can_share,
+        tokens_per_forward=128 if size.trial.splits else 0,
+        mlp_tile=16 if size.can_tile else 0,
+    )
+
+
 def beside_cpu(folder: Path) -> dict[str, Any]:
     """In float32: a streamed step's error, and whether replies are the CPU's when the last block is on another card."""
     base, tuned = with_random_adapter(folder)
-    expected, found = step_gradients(base, Settings()), step_gradients(base, streamed_settings(base))
+    expected, found = step_gradients(base, Settings()), step_gradients(base, _leanest(base))
     blocks_per_card = [int(base.size.blocks > 2), 1]
     replies = generated(tuned, Settings("cuda"), blocks_per_card, Sampling(3))
     return {

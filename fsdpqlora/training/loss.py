@@ -52,6 +52,18 @@ def chunk_tokens(vocabulary: int, device: str) -> int:
     return max(64, (2**23 if device == "cpu" else 2**26) // vocabulary)
 
 
+def _bounds(batch: Batch) -> ExampleBounds:
+    device = batch.ids.device
+    parts = [
+        ExampleBounds(tree.own, device, tree.shared, predicting)
+        for tree, predicting in zip(batch.trees, batch.predicting_in, strict=True)
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    lengths = [length for part in parts for length in part.lengths]
+    return ExampleBounds(lengths, device, [count for part in parts for count in part.shared], parts=parts)
+
+
 def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last hidden state of each position whose next token is trained."""
     head = model.get_output_embeddings()
@@ -59,7 +71,7 @@ def head_input(model: PreTrainedModel, batch: Batch) -> Tensor:
     inputs: dict[str, Any] = dict(batch.image_inputs)
     if is_packed(model):
         inputs["position_ids"] = batch.positions
-        inputs["example_bounds"] = ExampleBounds(batch.lengths, device, batch.sharing)
+        inputs["example_bounds"] = _bounds(batch)
     # With a stand-in, the head keeps its input as `hidden` and makes no logits. The model takes the probe for logits,
     # so its output shows what it does to them
     head.stand_in = to_device(torch.tensor([[_PROBE]]), device)
@@ -86,26 +98,32 @@ def _token_losses(logits: Tensor, labels: Tensor, weights: Tensor | float | None
 
 # %% ../../nbs/training/01_loss.ipynb #3d04d14d
 def _through_head(
-    head: nn.Module, hidden: Tensor, labels: Tensor, autocast: Any, weights: Tensor | float | None
+    head: nn.Module, hidden: Tensor, batch: Batch, autocast: Any, weights: Tensor | float | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Each token's cross-entropy, 1 if it is the likeliest, and with `weights` the gradient of `hidden`."""
     size = chunk_tokens(len(head.table), hidden.device.type)
+    places = batch.label_places
+    gradient = None
+    if weights is not None:  # A shared position predicts a label for each of its sequences, whose terms add up
+        gradient = hidden.new_zeros(hidden.shape, dtype=hidden.dtype if places is None else torch.float32)
     losses = []
-    gradients = []
-    for start in range(0, len(labels), size):
+    for start in range(0, len(batch.labels), size):
         tokens = slice(start, start + size)
-        chunk = hidden[tokens].detach().requires_grad_(weights is not None)
+        chunk = hidden.detach()[tokens if places is None else places[tokens]].requires_grad_(weights is not None)
         with torch.set_grad_enabled(weights is not None):
             with autocast:
                 logits = head.logits(chunk)
             logits = head.transform(logits.float())
             chunk_weights = weights[tokens] if isinstance(weights, Tensor) else weights
-            losses.append(_token_losses(logits, labels[tokens], chunk_weights))
-        gradients.append(chunk.grad)
+            losses.append(_token_losses(logits, batch.labels[tokens], chunk_weights))
         del logits
+        if gradient is not None and places is not None:
+            gradient.index_add_(0, places[tokens], chunk.grad.float())
+        elif gradient is not None:
+            gradient[tokens] = chunk.grad
         heartbeat()
     cross_entropies, hits = torch.cat(losses).unbind(dim=1)
-    return cross_entropies, hits, None if weights is None else torch.cat(gradients)
+    return cross_entropies, hits, None if gradient is None else gradient.to(hidden.dtype)
 
 # %% ../../nbs/training/01_loss.ipynb #eeb73512
 LossFunction = Callable[[list[Tensor]], Tensor]  # From each sequence's log-probabilities to their summed loss
@@ -122,9 +140,9 @@ def _token_weights(function: LossFunction, losses: Tensor, counts: list[int]) ->
 # %% ../../nbs/training/01_loss.ipynb #27d809cb
 @dataclass
 class Loss:
-    """The outcome of a micro-batch's forward pass, still on the device."""
+    """The outcome of a forward pass, still on the device."""
 
-    value: Tensor  # Summed over the micro-batch
+    value: Tensor  # Summed over its examples
     log_probs: Tensor  # Of each label
     hits: Tensor  # How many labels were the model's likeliest token
     edge: Any = None  # The last hidden state's place in the graph
@@ -143,11 +161,11 @@ def forward(
     gradient_scale: float | None = None,  # Give one if a backward pass will follow
     loss_function: LossFunction | None = None,  # By default, cross-entropy
 ) -> Loss:
-    """Run the model on a micro-batch, and find its loss."""
+    """Run the model on a batch, and find its loss."""
     autocast = torch.autocast(batch.ids.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
     with torch.set_grad_enabled(gradient_scale is not None), autocast:
         hidden = head_input(model, batch)
-    through_head = partial(_through_head, model.get_output_embeddings(), hidden, batch.labels, autocast)
+    through_head = partial(_through_head, model.get_output_embeddings(), hidden, batch, autocast)
     scale = None if gradient_scale is None else gradient_scale * batch.weight
     if loss_function is None:
         losses, hits, gradient = through_head(scale)
@@ -164,7 +182,7 @@ def forward(
 def summed_loss(
     model: PreTrainedModel, batch: Batch, dtype: torch.dtype = torch.float32, gradient_scale: float | None = None
 ) -> Tensor:
-    """A micro-batch's summed cross-entropy. With a `gradient_scale`, this runs the backward pass too."""
+    """A batch's summed cross-entropy. With a `gradient_scale`, this runs the backward pass too."""
     loss = forward(model, batch, dtype, gradient_scale)
     if gradient_scale is not None:
         loss.backward()

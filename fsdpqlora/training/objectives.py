@@ -39,7 +39,7 @@ class Objective(Protocol):
         """What the summed loss of a step's examples is divided by."""
 
     def loss(self, examples: list[Example], metrics: MetricSums, log_probs: list[Tensor]) -> Tensor:
-        """The summed loss of a micro-batch. `log_probs` has a tensor for each sequence of each example."""
+        """The summed loss of a forward pass. `log_probs` has a tensor for each sequence of each example."""
 
 # %% ../../nbs/training/02_objectives.ipynb #f9f4f730
 class CrossEntropy:

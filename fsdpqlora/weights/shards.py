@@ -7,11 +7,9 @@ __all__ = ['map_file', 'read_json', 'Checkpoint', 'is_side_file', 'hub_files', '
 
 # %% ../../nbs/weights/03_shards.ipynb #ce98d3ec
 import json
-import mmap
 import pickle
 import re
 import threading
-import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -34,17 +32,17 @@ from fsdpqlora.weights.downloads import (
     release_shard,
     with_retries,
 )
+from .page_cache import map_bytes
 from .writer import DTYPES
 
 # %% ../../nbs/weights/03_shards.ipynb #b08c4743
 def _map_safetensors(path: Path) -> dict[str, torch.Tensor]:
     # We map the file ourselves, read-only. safetensors maps it writable, which Linux refuses if it is larger than RAM.
     safe_open(path, "numpy")  # This only validates the header against the file
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+    with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_size))
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        data = torch.frombuffer(mapping, dtype=torch.uint8)
+        data = map_bytes(file)
         start = file.tell()
     header.pop("__metadata__", None)
     tensors = {}
