@@ -26,7 +26,6 @@ from ..ranks import from_rank_0, heartbeat, rank_count, this_rank
 from ..training.callbacks import Callback, Event
 from ..training.loop import is_eval_step
 from ..training.loss import is_packed
-from ..training.trainer import Trainer
 
 # %% ../../nbs/commands/03_samples.ipynb #12724fd9
 def sample_prompts(run_spec: RunSpec, typed: list[Any], new_tokens: int) -> tuple[list[Prompt], set[int], set[int]]:

@@ -298,7 +298,7 @@ def load_for_generation(tuned: TunedModel, settings: Settings, blocks_per_card: 
     if any(cards):  # Some block is on a card other than the first
         _cross_cards(list(blocks.values()), devices, via_host="peer" in settings.plain_paths)
     choose_matmuls(model, settings, few_tokens=bool(blocks_per_card))
-    follow_blocks(list(blocks.values()), on_cpu=not blocks_per_card, with_experts=False)
+    follow_blocks(list(blocks.values()), may_trim=not blocks_per_card, with_experts=False)
     n_streamed = max(0, len(blocks) - sum(blocks_per_card))
     stream_blocks(list(blocks.values())[:n_streamed], settings, first, with_experts=False)
     return model

@@ -114,7 +114,7 @@ def wrap_blocks(model: nn.Module, settings: Settings, notify: Callable[[str], No
         if block is blocks[-1]:
             block.forward = LastBlock(block, kept)
         block.forward = partial(run_each_micro_batch, block.forward, kept == "input")
-    if settings.tokens_per_forward or settings.tokens_per_scoring:
+    if (settings.tokens_per_forward or settings.tokens_per_scoring) and "tiling" not in settings.plain_paths:
         # The final norm would otherwise make float32 copies of a whole forward pass's hidden states
         for norm in rms_norms(model.get_decoder()):
             norm.forward = partial(run_in_tiles, settings.tokens_per_pass, run_keeping, norm)
@@ -139,11 +139,11 @@ def mapped_rows(block: nn.Module, with_experts: bool = True) -> list[Tensor]:
     return [tensor for tensor in rows if tensor.is_cpu and tensor.nbytes >= 2**20]
 
 
-def follow_blocks(blocks: list[nn.Module], on_cpu: bool = True, with_experts: bool = True) -> None:
-    """At each block, in both directions: send a heartbeat, read ahead, and after a large block trim a CPU's heap."""
+def follow_blocks(blocks: list[nn.Module], may_trim: bool = True, with_experts: bool = True) -> None:
+    """At each block, in both directions: send a heartbeat, read ahead, and after a large block trim the heap."""
     rows = {index: mapped_rows(block, with_experts) for index, block in enumerate(blocks)}
     reader = ThreadPoolExecutor(1)
-    trims = on_cpu and sum(parameter.nbytes for parameter in blocks[0].parameters()) > HEAP_LIMIT
+    trims = may_trim and sum(parameter.nbytes for parameter in blocks[0].parameters()) > HEAP_LIMIT
 
     def reached(upcoming: int, *_: Any) -> None:
         heartbeat()

@@ -20,7 +20,7 @@ from ..ranks import heartbeat
 
 # %% ../../nbs/parallel/06_micro_batches.ipynb #7191bb5c
 def _cut(tokens: slice, tensor: Tensor) -> Tensor:
-    return tensor[tokens] if tensor.ndim == 1 else tensor[:, tokens]
+    return tensor[tokens] if tensor.ndim == 1 else tensor[0, tokens][None]
 
 
 def run_each_micro_batch(
@@ -34,7 +34,8 @@ def run_each_micro_batch(
     bounds = kwargs.get("example_bounds")
     if not (bounds and bounds.parts):
         return forward(hidden, *args, **kwargs)
-    pieces = hidden.split([sum(part.lengths) for part in bounds.parts], dim=1)
+    # Cut this way, each piece has the strides of a whole micro-batch, so a compiled block needs no second graph
+    pieces = [piece[None] for piece in hidden.squeeze(0).split([sum(part.lengths) for part in bounds.parts])]
     outputs = []
     start = 0
     with saved_first(hidden) if saves_only_input else nullcontext():

@@ -166,7 +166,7 @@ def apply_policy(
             placement.place(module, name, reshard=False)
     placement.place(model, "", reshard=False)
 
-    follow_blocks(list(blocks.values()), on_cpu=device.type == "cpu")
+    follow_blocks(list(blocks.values()), may_trim=device.type == "cpu")
     stream_blocks([block for index, block in enumerate(blocks.values()) if index in offloaded], chosen, device)
     if mesh is not None and device.type == "cuda":  # On a CPU an all-gather blocks, so an early one gains nothing
         for block, following in pairwise(blocks.values()):

@@ -102,7 +102,7 @@ def _stepper(store: RandomStore, settings: Settings, trees: bool = False) -> Cal
     spec = new_spec(store.path, skeleton(store.path), Config("random", lora_rank=16))
     model = assemble(store, spec, _adapter_values, settings, notify=_on_compile_failure)
     dtype = compute_dtype(settings.precision)
-    ids = np.random.default_rng(0).integers(512, size=max(LENGTHS))
+    ids = np.random.default_rng(0).integers(512, size=256)
     steps = [[(ids[-length:], np.arange(length) > 0) for length in LENGTHS]]
     if trees:  # One tree is deeper than the sliding window, and one is not
         steps = [[_branch(ids, shared * size, size) for shared in (1, 2, 3, 3)] for size in (60, 20)]
