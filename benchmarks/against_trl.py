@@ -1,7 +1,7 @@
 """fsdpqlora beside TRL + PEFT + bitsandbytes, on the CPU or on the GPUs. It needs `pip install trl`.
 
     python benchmarks/against_trl.py speed MODEL DATASET [STEPS CONTEXT REPEATS COMPILE]   # tokens/s
-    python benchmarks/against_trl.py epoch MODEL KIND DATASET [ROWS REPEATS]   # KIND: chats, system or plain
+    python benchmarks/against_trl.py epoch MODEL KIND DATASET [ROWS REPEATS TUNING]   # KIND: chats, system or plain
     python benchmarks/against_trl.py memory [SHAPE LAYERS]       # held memory and the time to the first step (7b 32)
 
 Both learn from the same token ids, in the same steps, with the same adapter, type and cores. Only real tokens count.
@@ -24,12 +24,12 @@ from fsdpqlora.testing import flags, real_templates, scratch, use_scratch_home, 
 
 BATCH, LORA_RANK = 8, 16
 AS_PEER = {"lora_rank": LORA_RANK, "lora_alpha": 16, "lr": 2e-4, "lr_scheduler": "constant"}
-LEAN = {"gradient_checkpointing": False}
+LEAN = {"gradient_checkpointing": False, "max_length": None}  # By default it would cut rows at 1,024 tokens
 TUNINGS = {  # name: (processes, rows in a micro-batch, options)
     "rows paired by length": (1, 2, LEAN),
-    "packed": (1, BATCH, LEAN | {"padding_free": True, "max_length": None}),
+    "packed": (1, BATCH, LEAN | {"padding_free": True}),
     "2 processes, a row a pass": (2, 1, LEAN),
-    "2 processes, packed": (2, BATCH // 2, LEAN | {"padding_free": True, "max_length": None}),
+    "2 processes, packed": (2, BATCH // 2, LEAN | {"padding_free": True}),
 }
 
 
@@ -128,23 +128,25 @@ def epoch_data(model, kind, dataset, n_rows):
     return write_jsonl(rows[:n_rows]), options
 
 
-def epoch(model, kind, dataset, n_rows=32, repeats=2):
-    """One epoch, without its first step. Two steps of each tuning pick the peer's best, which then runs in turn."""
+def epoch(model, kind, dataset, n_rows=32, repeats=2, best=None):
+    """One epoch, without its first step. Unless the peer's `best` tuning is named, two steps of each pick it."""
     data, options = epoch_data(model, kind, dataset, int(n_rows))
     options |= {"compile": True, "precision": "bf16"}
     plan = fsdpqlora.plan(model, data, **options)
     print_row(*(f"{name} {value}" for name, value in plan.to_dict()["training"].items() if "step" in name))
-    # Without flash attention, a packed micro-batch costs the peer the square of its length
-    tunings = {name: tuning for name, tuning in TUNINGS.items() if kind != "system" or "packed" not in name}
-    short = fsdpqlora.plan(model, data, max_steps=2, **options)
-    tried = {name: rate(peer(short, *tuning)) for name, tuning in tunings.items()}
-    print_row(*(f"TRL, {name}: {speed:.0f}" for name, speed in tried.items()))
-    best = max(tried, key=tried.get)
-    pairs = [(ours(model, data, **options), peer(plan, *tunings[best])) for _ in range(int(repeats))]
+    if not best:
+        # Without flash attention, a packed micro-batch costs the peer the square of its length
+        names = [name for name in TUNINGS if kind != "system" or "packed" not in name]
+        short = fsdpqlora.plan(model, data, max_steps=2, **options)
+        tried = {name: rate(peer(short, *TUNINGS[name])) for name in names}
+        print_row(*(f"TRL, {name}: {speed:.0f}" for name, speed in tried.items()))
+        best = max(tried, key=tried.get)
+    pairs = [(ours(model, data, **options), peer(plan, *TUNINGS[best])) for _ in range(int(repeats))]
     print_row("fsdpqlora, tokens/s", f"TRL, {best}", "ours over it", "largest difference in a step's loss")
     for own, other in pairs:
         difference = max(abs(one["loss"] - two["loss"]) for one, two in zip(own[0], other[0], strict=True))
         print_row(round(rate(own)), round(rate(other)), rate(own) / rate(other), f"{difference:.3f}")
+        print_row("our steps, s", *(line["seconds"] for line in own[0]))
 
 
 def memory(shape="7b", layers=32):

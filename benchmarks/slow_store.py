@@ -7,6 +7,8 @@ other rates are measured, as the self-check does. The forecast must be within 25
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -24,17 +26,32 @@ from fsdpqlora.training.loop import accumulate_gradients
 from fsdpqlora.training.splits import Split
 from fsdpqlora.training.trainer import Trainer
 
-BLOCKS = 24
+BLOCKS = 10
 ROW_TOKENS = 64
 
 
-def slowed(disk_rate, send=WeightStream._send):
-    def send_slowly(stream, index, after):
-        if index in stream.uncached:
-            time.sleep(len(stream.copies[index][0]) / disk_rate)
+@contextmanager
+def slowed(stream, disk_rate, send=WeightStream._send):
+    """A disk that reads one uncached block at a time. The read-ahead starts a read, and the stream waits for it."""
+    disk = ThreadPoolExecutor(1)
+    block_of = {part.data_ptr(): index for index, (_, parts) in enumerate(stream.copies) for part in parts.values()}
+    reads = {}
+
+    def start_read(index):
+        if index in stream.uncached and index not in reads:
+            reads[index] = disk.submit(time.sleep, len(stream.copies[index][0]) / disk_rate)
+
+    def send_once_read(stream, index, after):
+        start_read(index)
+        if index in reads:
+            reads.pop(index).result()
         return send(stream, index, after)
 
-    return patch.object(WeightStream, "_send", send_slowly)
+    with (
+        patch("fsdpqlora.parallel.blocks._touch", lambda tensors: start_read(block_of[tensors[0].data_ptr()])),
+        patch.object(WeightStream, "_send", send_once_read),
+    ):
+        yield
 
 
 def compare(store, micro_batches):
@@ -44,20 +61,22 @@ def compare(store, micro_batches):
     plan = fsdpqlora.plan(store, "dummy", **options)
     run_spec = plan.run_spec
     settings = replace(plan.settings, uncached_blocks=BLOCKS // 2)
-    model = assemble(run_spec.base.store(), run_spec.base.spec, fresh_values(0), settings)
+    with patch.object(WeightStream, "__init__", autospec=True, side_effect=WeightStream.__init__) as made:
+        model = assemble(run_spec.base.store(), run_spec.base.spec, fresh_values(0), settings)
+    stream = made.call_args.args[0]
     trainer = Trainer(model, run_spec.config, settings)
     examples = next(Split(run_spec.corpus, run_spec.config).steps(run_spec.schedule()))
     accumulate_gradients(trainer, examples)
 
     uncached = sum(run_spec.base.size.frozen_bytes) / 2
     errors = []
-    for disk_rate in (20e6, 5e6):
+    for disk_rate in (30e6, 10e6):
         rates = Rates(**measure_rates(settings), peer=1e9, disk=disk_rate)
         causes = step_seconds(plan.work, settings, None, 1, uncached, rates)
         times = []
-        for _ in range(3):
+        for _ in range(2):
             started = time.perf_counter()
-            with slowed(disk_rate):
+            with slowed(stream, disk_rate):
                 accumulate_gradients(trainer, examples)
             times.append(time.perf_counter() - started)
         forecast = sum(causes.values())
@@ -77,6 +96,6 @@ if __name__ == "__main__":
     use_scratch_home()
     print_machine()
     torch.set_num_threads(1)
-    store = deep_store("135m", BLOCKS, 512)
+    store = deep_store("0.5b", BLOCKS, 512)
     print_row("micro-batches", "disk, MB/s", "forecast, s", "of which waiting for the disk", "measured, s", "error")
     sys.exit(max(compare(store, count) for count in (1, 4, 16)) > 0.25)
