@@ -2219,6 +2219,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'fsdpqlora/planning/advice.py'),
                                            'fsdpqlora.planning.advice._shorter_contexts': ( 'planning/advice.html#_shorter_contexts',
                                                                                             'fsdpqlora/planning/advice.py'),
+                                           'fsdpqlora.planning.advice._simplest_of_fastest': ( 'planning/advice.html#_simplest_of_fastest',
+                                                                                               'fsdpqlora/planning/advice.py'),
                                            'fsdpqlora.planning.advice._tokens_a_second': ( 'planning/advice.html#_tokens_a_second',
                                                                                            'fsdpqlora/planning/advice.py'),
                                            'fsdpqlora.planning.advice.as_flags': ( 'planning/advice.html#as_flags',

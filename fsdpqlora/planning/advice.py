@@ -198,6 +198,12 @@ def _larger_steps(run_spec: RunSpec, ranks: int, factors: Iterable[float]) -> li
     return [{name: size} for size in sorted({int(factor * value) for factor in allowed} - {value})]
 
 
+def _simplest_of_fastest(timed: list[tuple[Changes, float]]) -> tuple[Changes, float]:
+    """Of the options within 5% of the best speed, the first of those that change least."""
+    best = max(speed for _, speed in timed)
+    return min((pair for pair in timed if pair[1] >= 0.95 * best), key=lambda pair: len(pair[0]))
+
+
 def faster_options(run_spec: RunSpec, resources: Resources, rate: float, waits: bool) -> tuple[Changes, float] | None:
     """The best nearby options and their tokens a second, if that is at least 1.25 times `rate`."""
     released = _back_to_auto(run_spec.config)
@@ -214,12 +220,10 @@ def faster_options(run_spec: RunSpec, resources: Resources, rate: float, waits: 
         if released:
             nearby += [released | changes for changes in learning]
     timed = [(changes, _tokens_a_second(_changed(run_spec, changes), resources)) for changes in nearby]
-    if (
-        may_change_steps and timed
-    ):  # The best step is often the largest that fits in one forward pass, between doublings
-        fastest, _ = max(timed, key=lambda pair: pair[1])
-        finer = [fastest | step for step in _larger_steps(_changed(run_spec, fastest), ranks, (1.25, 1.5, 1.75))]
+    # The best step is often the largest that fits in one forward pass, which lies between two doublings
+    if may_change_steps and timed:
+        coarse, _ = _simplest_of_fastest(timed)
+        finer = [coarse | step for step in _larger_steps(_changed(run_spec, coarse), ranks, (1.25, 1.5, 1.75))]
         timed += [(changes, _tokens_a_second(_changed(run_spec, changes), resources)) for changes in finer]
-    best = max((speed for _, speed in timed), default=0)
-    good = [(changes, speed) for changes, speed in timed if speed >= max(0.95 * best, 1.25 * rate)]
-    return min(good, key=lambda pair: len(pair[0]), default=None)
+    good = [(changes, speed) for changes, speed in timed if speed >= 1.25 * rate]
+    return _simplest_of_fastest(good) if good else None
