@@ -168,6 +168,7 @@ def _used(settings: Settings, size: ModelSize, optional: dict[str, bool], attend
         return []
     is_quantized = size.block_bytes > 0
     used = {"matmul": is_quantized, "attention": attends, "experts": is_quantized and size.experts > 0} | optional
+    used["prefixes"] = settings.shares_prefixes
     return [path for path in FAST_PATHS if used.get(path)]
 
 
@@ -175,7 +176,6 @@ def training_paths(settings: Settings, size: ModelSize) -> list[str]:
     """The fast paths that training or evaluating under these settings uses."""
     optional = {"streaming": settings.streams, "offload": settings.offload_activations}
     optional |= {"tiling": settings.mlp_tile > 0, "compile": settings.compile}
-    optional["prefixes"] = settings.shares_prefixes and (settings.device != "cpu" or any(optional.values()))
     return _used(settings, size, optional, attends=size.packed and not size.capped)
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Result', 'Scorer', 'INPUTS', 'LOSSES', 'logsigmoid', 'dpo', 'ipo', 'simpo', 'orpo', 'kto', 'LossOptions', 'asks_of',
-           'asks_with_inputs', 'wanted_rows']
+           'asks_with_inputs', 'needs_reference', 'wanted_rows']
 
 # %% ../../nbs/config/02_losses.ipynb #e67bebec
 import inspect
@@ -165,6 +165,11 @@ def asks_with_inputs(loss: Callable[..., Any] | None) -> set[str]:
     """What a loss asks for, and what its inputs do."""
     asks = asks_of(loss)
     return asks.union(*(asks_of(INPUTS[name]) for name in asks & INPUTS.keys()))
+
+
+def needs_reference(asks: set[str]) -> bool:
+    """Whether the model as the run began must score the examples first."""
+    return bool(asks & {"reference", "rejected_reference", "kl"})
 
 
 def wanted_rows(asks: set[str]) -> str:

@@ -79,11 +79,10 @@ def _packed_places(trees: list[PrefixTree]) -> list[np.ndarray]:
     return [start + places for tree, start in zip(trees, starts, strict=False) for places in tree.places()]
 
 
-def _few_predicting(trees: list[PrefixTree], predicting: np.ndarray) -> Iterator[np.ndarray | None]:
+def _few_predicting(trees: list[PrefixTree], distinct: np.ndarray) -> Iterator[np.ndarray | None]:
     """Each micro-batch's positions that predict a label, unless that is most of them."""
-    predicting = np.unique(predicting)
     for start, stop in pairwise(accumulate((sum(tree.own) for tree in trees), initial=0)):
-        own = predicting[(start <= predicting) & (predicting < stop)] - start
+        own = distinct[(start <= distinct) & (distinct < stop)] - start
         yield own if 0 < len(own) <= 0.75 * (stop - start) else None
 
 
@@ -120,9 +119,9 @@ def collate(
         positions.flat[own_places] = np.arange(len(sequence))
 
     predicting = np.concatenate([own[:-1][trained[1:]] for own, (_, trained) in zip(places, rows, strict=True)])
-    few = _few_predicting(trees, predicting) if shares_prefixes else [None] * len(trees)
-    label_places = None
     distinct, inverse = np.unique(predicting, return_inverse=True)
+    few = _few_predicting(trees, distinct) if shares_prefixes else [None] * len(trees)
+    label_places = None
     if len(distinct) < len(predicting):
         predicting = distinct
         label_places = on_device(inverse)

@@ -79,12 +79,7 @@ def mean_kept_bytes(work: Workload, settings: Settings, first: int = 0) -> float
     return total / max(1, uses.total())
 
 # %% ../../nbs/planning/02_forecast.ipynb #02d78e6d
-def _block_inputs(work: Workload, settings: Settings) -> float:
-    """The bytes of one hidden state for a micro-batch."""
-    return settings.tokens_per_pass * work.size.hidden * _itemsize(settings)
-
-
-def _pass_states(work: Workload, settings: Settings, tokens: int) -> float:
+def _pass_states(work: Workload, settings: Settings, tokens: int = 0) -> float:
     """The bytes of one hidden state for a forward pass of up to `tokens`, or of one micro-batch."""
     return max(tokens, settings.tokens_per_pass) * work.size.hidden * _itemsize(settings)
 
@@ -154,7 +149,7 @@ def _activations(work: Workload, settings: Settings) -> float:
         share = min(1, work.longest_example / tokens) if size.packed else 0.5
         temporary += _score_bytes(work, settings) * share
 
-    saved = recomputed * _block_inputs(work, settings)
+    saved = recomputed * _pass_states(work, settings)
     saved += (size.blocks - recomputed) * _saved(work, settings, settings.kept)
     saved *= _micro_batches_at_once(settings)
     if settings.tokens_per_forward:  # A block's output gradient, and its input's in pieces and joined

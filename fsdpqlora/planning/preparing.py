@@ -16,6 +16,7 @@ import numpy as np
 
 from ..base.opening import BaseModel, open_base
 from ..config import Config
+from ..config.losses import needs_reference
 from ..config.options import COLUMN_OPTIONS
 from ..data.batching import Schedule
 from ..data.building import build_corpora
@@ -41,7 +42,7 @@ def _forward_steps(asks: set[str], schedule: Schedule) -> float:
     """The steps' worth of forward passes that the reference and KTO's estimate take."""
     epoch = min(schedule.steps, schedule.n_rows / schedule.rows_per_step)
     steps = 0.0
-    if asks & {"reference", "rejected_reference", "kl"}:  # The reference model scores each example once
+    if needs_reference(asks):  # The reference model scores each example once
         steps += epoch
     if "kl" in asks:  # KTO's mismatched pairs are scored once by the reference, and at every step by the model
         steps += epoch + schedule.steps
@@ -65,7 +66,7 @@ def _shares_prefixes(run_spec: RunSpec, resources: Resources) -> bool:
 def _scored_tokens(run_spec: RunSpec, ranks: int, training: bool) -> int:
     """A rank's share of the most tokens that go through the model at once with no gradient."""
     scored = [run_spec.held_out] if run_spec.held_out else []
-    if not training or run_spec.config.loss_asks & {"reference", "rejected_reference", "kl"}:
+    if not training or needs_reference(run_spec.config.loss_asks):
         scored.append(run_spec.corpus)
     shares = (min(CHUNK_TOKENS, corpus.lengths.sum()) / ranks + corpus.lengths.max() for corpus in scored)
     return math.ceil(max(shares, default=0))

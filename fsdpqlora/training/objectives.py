@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..config import Config
-from ..config.losses import INPUTS, Scorer, asks_of
+from ..config.losses import INPUTS, Scorer, asks_of, needs_reference
 from ..config.options import OBJECTIVE_OPTIONS
 from ..data.turns import column_key
 from ..devices import to_device
@@ -116,7 +116,7 @@ class ExampleLoss:
         self.function = function
         self.options = {name: getattr(config, name) for name in OBJECTIVE_OPTIONS}
         self.asks = asks_of(function)
-        self.needs_reference = bool(self.asks & {"reference", "rejected_reference", "kl"})
+        self.needs_reference = needs_reference(self.asks)
         self.needs_mismatched = "kl" in self.asks
         self.has_token_accuracy = not self.asks & {"rejected", "rejected_reference", "kl", "prompt"}
 
