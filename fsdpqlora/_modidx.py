@@ -2341,6 +2341,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'fsdpqlora/planning/comparisons.py'),
                                                 'fsdpqlora.planning.comparisons._peer_copies': ( 'planning/comparisons.html#_peer_copies',
                                                                                                  'fsdpqlora/planning/comparisons.py'),
+                                                'fsdpqlora.planning.comparisons._python_rate': ( 'planning/comparisons.html#_python_rate',
+                                                                                                 'fsdpqlora/planning/comparisons.py'),
                                                 'fsdpqlora.planning.comparisons._random_config': ( 'planning/comparisons.html#_random_config',
                                                                                                    'fsdpqlora/planning/comparisons.py'),
                                                 'fsdpqlora.planning.comparisons._seconds': ( 'planning/comparisons.html#_seconds',

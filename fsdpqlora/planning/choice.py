@@ -62,7 +62,9 @@ class Resources:
     def rates(self, precision: str) -> Rates:
         """How fast it is: as measured, or else as assumed."""
         scale = 1 if self.gpus else self.cores / rank_threads(1)  # The check ran with the threads of a single rank
-        measured = {name: rate if name == "bus" else rate * scale for name, rate in self.check.rates.items()}
+        measured = {
+            name: rate if name in ("bus", "python") else rate * scale for name, rate in self.check.rates.items()
+        }
         if self.disk_rate:
             measured["disk"] = self.disk_rate
         gpu = self.gpus[0] if self.gpus else None

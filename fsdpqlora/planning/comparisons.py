@@ -8,6 +8,7 @@ __all__ = ['LENGTHS', 'RandomStore', 'NotThePath', 'compare', 'measure_rates']
 # %% ../../nbs/planning/05_comparisons.ipynb #be6d86c6
 import math
 import statistics
+import tempfile
 import time
 import zlib
 from collections.abc import Callable
@@ -218,6 +219,19 @@ def _size_to_time(device: str, dtype: torch.dtype) -> int:
     return 4096
 
 
+def _python_rate(settings: Settings) -> float:
+    """How many blocks the host issues in a second. These are so small that their ops compute next to nothing."""
+    blocks = 4
+    checkpointed = Settings(settings.device, 1, settings.precision, 8, blocks, plain_paths=settings.plain_paths)
+    with tempfile.TemporaryDirectory() as folder:
+        store = RandomStore(Path(folder), settings.device, Widths(64, 64, 2, 2, 32), blocks)
+        spec = new_spec(store.path, skeleton(store.path), Config("random"))
+        model = assemble(store, spec, _adapter_values, checkpointed)
+    batch = collate([(np.arange(8), np.arange(8) > 0)], device=settings.device)
+    step = partial(summed_loss, model, batch, compute_dtype(settings.precision), gradient_scale=1)
+    return 3 * blocks / _seconds(settings.device, step, repeats=5)  # Forward, forward again, and backward
+
+
 def measure_rates(settings: Settings, cards: int = 1) -> dict[str, float]:
     """Fields of `Rates`, on this machine."""
     device = settings.device
@@ -242,5 +256,6 @@ def measure_rates(settings: Settings, cards: int = 1) -> dict[str, float]:
         "attention": 4 * n**3 / attention,
         "dequantize": weights / dequantizing,
         "memory": 2 * wide.nbytes / memory,
+        "python": _python_rate(settings),
     }
     return rates | _link_rates(device, cards)

@@ -136,8 +136,8 @@ def _activations(work: Workload, settings: Settings) -> float:
 
     temporary += tokens * size.vision_states * width
     if settings.mlp_tile:
-        tile_values = 4 * size.mlp or 2 * max(use.mlp_values for use in size.block_uses)  # With their gradients
-        temporary += tile * tile_values * width
+        tile_values = 2 * size.mlp if size.mlp else max(use.mlp_values for use in size.block_uses)
+        temporary += 2 * tile * tile_values * width  # With their gradients
     # The backward pass starts with the last block, which needs no more memory if it has kept everything.
     # Where blocks differ, a checkpointed one may be the largest
     recomputed = settings.recomputed_blocks

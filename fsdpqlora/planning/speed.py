@@ -30,6 +30,7 @@ class Rates:
     bus: float  # From the host
     peer: float  # From another rank
     disk: float = 1e9
+    python: float = 1 / 1.5e-3  # Eager blocks whose ops the host issues, in one direction
 
 
 def assumed_rates(gpu: Gpu | None, cores: int, precision: str) -> Rates:
@@ -49,7 +50,6 @@ def assumed_rates(gpu: Gpu | None, cores: int, precision: str) -> Rates:
 _FORWARD_TRAFFIC = 2.8
 _BACKWARD_TRAFFIC = 5.9
 _COMPILED_SHARE = 0.27  # Of that traffic, what is left in a block that is one graph
-_PYTHON_SECONDS = 1.5e-3  # To issue an eager block once
 _LAUNCH_SECONDS = 1.5e-5  # To issue one matmul
 _GLOO_SECONDS = 5e-3  # For CPU ranks to meet at one of a block's three collectives
 
@@ -158,16 +158,17 @@ def _dequantized_weights(work: Workload, settings: Settings) -> float:
         return 0
     # A small micro-batch may leave some experts without a token
     in_use = min(size.quantized_weights, size.block_weights * settings.tokens_per_pass)
-    for_further_tiles = (_tiles(settings) - 1) * (3 * size.hidden * size.mlp or in_use)  # Experts are most of a block
+    in_mlp = 3 * size.hidden * size.mlp if size.mlp else in_use  # Experts are most of a mixture's block
+    for_further_tiles = (_tiles(settings) - 1) * in_mlp
     return micro_batches(work, settings) * _weight_uses(work, settings) * (in_use + for_further_tiles)
 
 
-def _issuing_seconds(work: Workload, settings: Settings, gpu: Gpu | None, is_fused: bool) -> float:
+def _issuing_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates, is_fused: bool) -> float:
     """The time that the host takes to issue a step's kernels."""
     blocks = work.size.blocks
     rerun = _rerun_blocks(work, settings)
     n_micro_batches = micro_batches(work, settings)
-    python = n_micro_batches * (2 * blocks + rerun) * _PYTHON_SECONDS * (0.5 if is_fused else 1)
+    python = n_micro_batches * (2 * blocks + rerun) / rates.python * (0.5 if is_fused else 1)
     forward, backward = _expert_launches(work, settings, gpu, settings.tokens_per_pass)
     return (
         python + n_micro_batches * _tiles(settings) * ((blocks + rerun) * forward + blocks * backward) * _LAUNCH_SECONDS
@@ -183,7 +184,7 @@ def _computing(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates
         "attention": tokens * _attention_flops(work, settings) / rates.attention,
         "overhead": between_matmuls + _dequantized_weights(work, settings) / rates.dequantize,
     }
-    issuing = _issuing_seconds(work, settings, gpu, is_fused)
+    issuing = _issuing_seconds(work, settings, gpu, rates, is_fused)
     if settings.device == "cpu":  # The ranks share the cores
         seconds = {cause: time * settings.local_ranks for cause, time in seconds.items()}
         seconds["overhead"] += issuing
@@ -253,7 +254,7 @@ def token_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Ra
     """The time for a model in training to generate a token: every weight is fetched and dequantized for it."""
     size = work.size
     shards = settings.frozen_shards
-    issuing = size.blocks * (_PYTHON_SECONDS + _expert_launches(work, settings, gpu, 1)[0] * _LAUNCH_SECONDS)
+    issuing = size.blocks * (1 / rates.python + _expert_launches(work, settings, gpu, 1)[0] * _LAUNCH_SECONDS)
     dequantizing = size.blocks * size.block_weights / rates.dequantize
     fetching = offloaded_sum(size.frozen_bytes, settings) / shards / rates.bus
     gathering = sum(size.frozen_bytes) * (shards - 1) / shards / rates.peer
