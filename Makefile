@@ -6,7 +6,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # The notebook's links start in nbs/, and the README's one folder up
 README = jupyter nbconvert --log-level ERROR --to markdown --stdout nbs/index.ipynb \
 	| sed -E 's,\]\((tutorials|reference)/,](nbs/\1/,g'
-OLDEST = $(shell sed -n '/^requirements/,/^extras/p' settings.ini | grep -oE '[a-z_-]+>=[0-9.]+' | sed 's/>=/==/')
+OLDEST = $(shell sed -n '/^requirements/,/^serve_requirements/p' settings.ini | grep -oE '[a-z_-]+>=[0-9.]+' | sed 's/>=/==/')
 
 .PHONY: demo test test-tutorials test-oldest lint export check-export site gpu-check browser-check
 

@@ -8,7 +8,9 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
-extras, development = settings["extras"].split(), settings["dev_requirements"].split()
+extras = {extra.partition(">")[0]: [extra] for extra in settings["extras"].split()}
+extras["serve"] = settings["serve_requirements"].split()
+development = settings["dev_requirements"].split() + [one for extra in extras.values() for one in extra]
 
 setup(
     name=settings["lib_name"],
@@ -22,7 +24,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["fsdpqlora*"], exclude=["fsdpqlora.simulation", "fsdpqlora.testing"]),
     install_requires=settings["requirements"].split(),
-    extras_require={extra.partition(">")[0]: [extra] for extra in extras} | {"dev": development + extras},
+    extras_require=extras | {"dev": development},
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["fsdpqlora=fsdpqlora._modidx:d"],

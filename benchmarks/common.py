@@ -89,7 +89,7 @@ def deep_store(shape: str, layers: int, vocabulary: int = 32000, device: str = "
     return store
 
 
-def _held(process: psutil.Process) -> int:
+def held_bytes(process: psutil.Process) -> int:
     total = 0
     for member in (process, *process.children(recursive=True)):
         with suppress(OSError):
@@ -109,7 +109,7 @@ def peak_held_gib(*arguments: object, command: list[str] = COMMAND, metered: boo
     while metered and process.poll() is None:
         started = time.monotonic()
         with suppress(psutil.NoSuchProcess):
-            peak = max(peak, _held(process))
+            peak = max(peak, held_bytes(process))
         time.sleep(max(0.03, 5 * (time.monotonic() - started)))
     if process.wait():
         raise RuntimeError(log.read_text()[-3000:])

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Config', 'Refused', 'RunFailed', 'Run', 'plan', 'preview', 'train', 'resume', 'quantize', 'evaluate', 'generate',
-           'chat', 'compare', 'merge', 'export', 'launch', 'load_model', 'batches', 'fit', 'save_adapter',
+           'chat', 'serve', 'compare', 'merge', 'export', 'launch', 'load_model', 'batches', 'fit', 'save_adapter',
            'open_checkpoint', 'QuantizedLinear', 'apply_policy', 'heartbeat']
 
 # %% ../nbs/10_package.ipynb #cefe96b5
@@ -17,7 +17,7 @@ _HOMES = {
     "Refused": "errors",
     "RunFailed": "errors",
     "Run": "commands.run",
-    **{name: f"commands.{name}" for name in ("generate", "evaluate", "chat", "export", "launch")},
+    **{name: f"commands.{name}" for name in ("generate", "evaluate", "chat", "serve", "export", "launch")},
     "compare": "ui.compare",
     **dict.fromkeys(["plan", "preview", "train", "resume"], "commands.train"),
     **dict.fromkeys(["quantize", "merge"], "commands.supervised"),
@@ -52,6 +52,7 @@ _all_ = [
     "evaluate",
     "generate",
     "chat",
+    "serve",
     "compare",
     "merge",
     "export",

@@ -61,7 +61,11 @@ _EXTRA = OTHER_HELP | {
     "into": "Merge into the `dequantized` weights that training used (the default), or the `original` ones",
     "dtype": "bfloat16, float16 or float32 (default: the base model's)",
     "output": "A .jsonl file for every reply, from which a killed job goes on",
-    "metric": "Also generate replies, and score them: exact_match or last_number",
+    "metric": "Score the replies: exact_match, last_number or valid_json",
+    "keep": "Make --output a file to train on, of each row's `best` reply, or of all that are `correct`",
+    "port": "The port to listen on (default: 8000)",
+    "host": "The address to listen on (default: 127.0.0.1). Any other needs --api_key",
+    "api_key": "The key that clients must send (default: $FSDPQLORA_API_KEY, if it is set)",
     "plot": "A new .png file for the curves",
     "to": "gguf, ollama, vllm, or peft for the adapter alone",
     "adapter": "Keep the adapter apart from its base, and do not merge it",
@@ -80,9 +84,9 @@ _WHEN_GENERATING = {
     "batch_size": REPLY_BATCH_HELP,
     "overwrite": "Replace whatever is in --output",
 }
-_REPEATED = ("prompt", "image", "dataset", "eval_dataset", "sample_prompts", "stop")
+_REPEATED = ("prompt", "image", "dataset", "eval_dataset", "sample_prompts", "stop", "choices")
 _SWITCHES = ("json", "compare", "force", "detach", "overwrite", "adapter", "keep_best")
-_IN_BATCHES = ["dataset", "output", "overwrite", "batch_size"]
+_IN_BATCHES = ["dataset", "output", "overwrite", "n", "batch_size"]
 
 # %% ../nbs/11_cli.ipynb #65cf6381
 _COMMANDS = {
@@ -108,6 +112,8 @@ _COMMANDS = {
             "image",
             "tools",
             "compare",
+            "metric",
+            "keep",
             *_IN_BATCHES,
             *REPLY_OPTIONS,
             *GENERATE_OPTIONS,
@@ -115,6 +121,11 @@ _COMMANDS = {
         ],
     ),
     "chat": _Command("Hold a conversation", ["source"], [*REPLY_OPTIONS, *GENERATE_OPTIONS]),
+    "serve": _Command(
+        "Serve a run, an adapter or a model with OpenAI's protocol",
+        ["source"],
+        ["port", "host", "api_key", "context_length", "batch_size", "step", *GENERATE_OPTIONS],
+    ),
     "compare": _Command("Show how runs differ, and how they scored", ["runs+"], ["plot", "json"]),
     "merge": _Command(
         "Write a standard transformers folder", ["source", "target"], ["step", "into", "dtype", *MERGE_OPTIONS]
@@ -151,6 +162,9 @@ def _helps(name: str) -> dict[str, str]:
     helps = describe_options(Config, with_defaults=not has_run_defaults) | _EXTRA
     if name == "demo":
         helps["output_dir"] = "The run folder (default: demo-output)"
+    if name == "serve":
+        helps["context_length"] = "The most tokens of a prompt and its reply (default: 4096, or the model's if less)"
+        helps["batch_size"] = "Replies that are written at once (default: as many of 64 as fit)"
     if "temperature" in _COMMANDS[name].flags:
         helps |= describe_options(Sampling) | _WHEN_GENERATING
     return helps
@@ -242,7 +256,8 @@ def _generate(options: dict[str, Any]) -> None:
         raise Refused('Give something to answer: --prompt "...", --messages or --dataset.')
     replies = _api().generate(prompt=prompts or None, **options)
     if "output" in options:
-        print(printable(f"{len(replies):,} replies are in {options['output']}."))
+        what = f"{len(replies):,} rows" if "keep" in options else f"{len(replies) * int(options.get('n', 1)):,} replies"
+        print(printable(f"{what} are in {options['output']}."))
     elif "dataset" in options:
         print(*map(json.dumps, replies), sep="\n")
 
@@ -294,6 +309,8 @@ def run_command(name: str, options: dict[str, Any]) -> int:
             _generate(options)
         case "evaluate":
             _evaluate(options, as_json)
+        case "serve":
+            _api().serve(**options).wait()
         case "compare":
             _compare(options, as_json)
         case "quantize":

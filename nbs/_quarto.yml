@@ -38,6 +38,7 @@ website:
           - docs/machines.md
           - docs/failures.md
           - docs/results.md
+          - docs/serving.md
           - docs/migrating.md
           - docs/formats.md
           - docs/benchmarks.md
@@ -57,6 +58,7 @@ website:
           - auto: training
           - auto: base
           - auto: inference
+          - auto: serving
           - auto: exporting
           - auto: planning
           - auto: ui

@@ -9,16 +9,17 @@ __all__ = ['chat']
 from pathlib import Path
 from typing import Any
 
-from .generate import answer_aloud, open_client
+from .client import open_client
+from .generate import answer_aloud
 from fsdpqlora.config.options import (
     GENERATE_OPTIONS,
     REPLY_OPTIONS,
     takes,
 )
+from ..data.decoding import split_reply
 from ..data.masks import ChatFormat
 from ..display import say
 from ..errors import Refused, disk_errors_explained
-from ..inference.engine import split_reply
 from ..ui.views import already_shown
 
 # %% ../../nbs/commands/17_chat.ipynb #93def5df
@@ -41,6 +42,8 @@ def _apart(turn: dict[str, str], chat: ChatFormat) -> dict[str, str]:
 @disk_errors_explained()
 def chat(source: str | Path, **options: Any) -> list[dict[str, str]]:
     """Hold a conversation with a run, an adapter or a model, and return its turns. It takes `generate`'s options."""
+    if "n" in options:
+        raise Refused("A conversation goes on from one reply. For several, use `fsdpqlora generate`.")
     client = open_client(source, False, options, GENERATE_OPTIONS)
     turns: list[dict[str, str]] = []
     if client.tuned.continues_text:

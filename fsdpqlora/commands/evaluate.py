@@ -7,7 +7,6 @@ __all__ = ['evaluate']
 
 # %% ../../nbs/commands/16_evaluate.ipynb #53ca199e
 import math
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,16 +14,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from fsdpqlora.commands.answered_rows import (
+    answer_of,
+    check_references,
+    job_digest,
+    output_file,
+    own_file,
+    read_questions,
+    scored_lines,
+    side_of,
+)
 from .background import run_supervised, stop_background_command
 from .checking import self_checked, training_paths
-from fsdpqlora.commands.generate import (
-    Client,
-    job_digest,
-    open_client,
-    output_file,
-    read_questions,
-    reply_lines,
-)
+from .client import Client, open_client
 from .hooks import Portable
 from .supervised import launch_spec_that_fits
 from ..config import Config
@@ -43,12 +47,19 @@ from ..data.sources import with_absolute_paths, with_objective, with_run_columns
 from ..display import say, show_table
 from ..errors import Refused, disk_errors_explained
 from ..folder import RunFolder, append_record, result_step
-from ..inference.engine import split_reply
-from ..inference.metrics import METRICS, Metric, difference, find_metric, interval, score_reply
+from fsdpqlora.inference.metrics import (
+    Metric,
+    are_labels,
+    difference,
+    exact_match,
+    f1_by_class,
+    find_metric,
+    interval,
+    pass_at_k,
+)
 from ..inference.prompts import Question
-from ..inference.replies import ReplyFile, reply_file
+from ..inference.replies import Line, reply_file
 from ..inference.tuned import TunedModel, both_sides
-from ..machine import home
 from ..planning.choice import choose
 from ..planning.preparing import with_data, workload
 from ..planning.resources import find_resources
@@ -118,33 +129,33 @@ def _losses(client: Client, dataset: Any, given: dict[str, Any]) -> dict[str, An
     return run_supervised(task, launch_spec_that_fits(work, settings, config, resources))
 
 # %% ../../nbs/commands/16_evaluate.ipynb #5c82f1bb
-def _scored(client: Client, asked: list[Question], metric: Metric, file: ReplyFile) -> dict[str, list[float]]:
-    """Each side's score for each row. They are added to the replies in `file`."""
-    file.check_unedited()
-    lines = reply_lines(client, asked, file)
-    # A model with no adapter is scored as the base, and its lines have one `reply`
-    keys = {"base": "base", "tuned": "tuned"} if len(client.sides) > 1 else {"base": "reply"}
-    found: dict[str, list[float]] = {}
-    for side, key in keys.items():
-        found[side] = []
-        for line, question in zip(lines, asked, strict=True):
-            reply = line[key]
-            reference = question.reference
-            if metric in METRICS.values():
-                reply = split_reply(reply, client.chat, is_cut=key.replace("reply", "tuned") in line["cut"])[1]
-                reference = split_reply(str(reference), client.chat)[1]
-            found[side].append(score_reply(metric, reply, reference, question.row, question.origin))
-    file.add_scores([dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)])
+def _f1(client: Client, asked: list[Question], lines: list[Line], side: str) -> dict[str, Any]:
+    references = [" ".join(answer_of(client, question.reference).split()) for question in asked]
+    if not (client.sampling.choices or are_labels(references)):
+        return {}
+    replies = [" ".join(answer_of(client, *side_of(line, side)).split()) for line in lines]
+    by_class = f1_by_class(replies, [references[line["index"]] for line in lines])
+    return {"macro_f1": fmean(by_class.values()), "f1": by_class}
+
+
+def _summary(client: Client, asked: list[Question], metric: Metric, lines: list[Line]) -> dict[str, Any]:
+    """Each side's scores, their difference, and how many replies were cut."""
+    found: dict[str, Any] = {}
+    by_row = {}
+    for name, side in zip(lines[0]["scores"], client.sides, strict=True):
+        scores = np.reshape([line["scores"][name] for line in lines], (len(asked), client.n))
+        by_row[name] = scores.mean(axis=1).tolist()
+        found[name] = {"score": fmean(by_row[name]), "interval": interval(by_row[name])}
+        if client.n > 1 and set(scores.flat) <= {0, 1}:
+            found[name] |= pass_at_k(scores)
+        if metric is exact_match:
+            found[name] |= _f1(client, asked, lines, side)
+        n_cut = sum(side_of(line, side)[1] for line in lines)
+        if n_cut:
+            found.setdefault("cut", {})[name] = n_cut
+    if "tuned" in by_row:
+        found["difference"] = difference(by_row["base"], by_row["tuned"])
     return found
-
-
-def _check_references(asked: list[Question], metric: Metric) -> None:
-    if metric not in METRICS.values():
-        return
-    for question in asked:
-        if question.reference is None:
-            raise Refused(f"{question.origin} has no reply to compare with. Add one, or name its --response_column.")
-        score_reply(metric, "", question.reference, None, question.origin)  # This refuses an unusable reference
 
 # %% ../../nbs/commands/16_evaluate.ipynb #dad79246
 def _with_metric(
@@ -152,21 +163,17 @@ def _with_metric(
 ) -> dict[str, Any]:
     name, function = find_metric(metric)
     asked = read_questions(client, dataset)
-    _check_references(asked, function)
-    digests = job_digest(client, asked)
-    path = output_file(output, dataset) if output else home() / "replies" / f"{digests}.jsonl"
-    with reply_file(path, digests, overwrite) as file:
+    check_references(asked, function)
+    job = job_digest(client, asked)
+    path = output_file(output, dataset) if output else own_file(job)
+    names = client.sides if client.tuned.weights else ["base"]  # A model with no adapter is scored as the base
+    with reply_file(path, job, overwrite) as file:
         found = _losses(client, dataset, given) if any(question.reference for question in asked) else {}
-        scores = _scored(client, asked, function, file)
-        cut = Counter(side for line in file.lines.values() for side in line["cut"])
-    if cut:
-        found["cut"] = {side if len(client.sides) > 1 else "base": count for side, count in cut.items()}
-    for side, own in scores.items():
-        found[side] = found.get(side, {}) | {"score": fmean(own), "interval": interval(own)}
-    if "tuned" in scores:
-        found["difference"] = difference(scores["base"], scores["tuned"])
-    found = {"rows": len(asked), "digest": digests.split("-")[1]} | found
-    return found | {"metric": name, "scored": len(asked), "replies": str(path)}
+        lines = scored_lines(client, asked, function, file, names)
+    for key, value in _summary(client, asked, function, lines).items():
+        found[key] = found.get(key, {}) | value
+    found = {"rows": len(asked), "digest": job.split("-")[1]} | found
+    return found | {"metric": name, "scored": len(asked), "n": client.n, "replies": str(path)}
 
 # %% ../../nbs/commands/16_evaluate.ipynb #35188aa7
 def _step_of(folder: RunFolder, tuned: TunedModel) -> int:
@@ -175,19 +182,19 @@ def _step_of(folder: RunFolder, tuned: TunedModel) -> int:
     return result_step(folder)
 
 
-@takes([*REPLY_OPTIONS, "batch_size", *EVALUATE_OPTIONS], from_run=True)
+@takes([*REPLY_OPTIONS, "n", "batch_size", *EVALUATE_OPTIONS], from_run=True)
 @disk_errors_explained()
 def evaluate(
     source: str | Path,  # A run folder, an adapter or a model
     dataset: Any,
-    metric: str | Metric | None = None,  # exact_match, last_number, or a function of `reply` and `reference`
+    metric: str | Metric | None = None,  # One of `METRICS` by name, or a function of `reply` and `reference`
     output: str | Path | None = None,  # A JSON-lines file for every reply and its score
     overwrite: bool = False,  # Start that file anew. What we did not write in it is kept, under another name
     **options: Any,  # `step`, the columns, how to use the machine; with a metric, those of `generate` too
 ) -> Scores:
     """The loss, and with a `metric` the score, on `dataset` of a run, an adapter or a model, and of its base."""
     overwrite = parse_value("overwrite", overwrite, bool)
-    about_replies = [name for name in options if name in (*SAMPLING_OPTIONS, "batch_size")]
+    about_replies = [name for name in options if name in (*SAMPLING_OPTIONS, "n", "batch_size")]
     if output or overwrite:
         about_replies.append("output")
     if about_replies and metric is None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from .hooks import UserCallbacks
-from .samples import answer_while_training, sample_request
+from .samples import answer_while_training, sample_requests
 from ..planning.run_spec import RunSpec
 from ..training.callbacks import Callback
 from ..training.loop import train_loop
@@ -54,4 +54,4 @@ class Fitting:
     def user_callbacks(self) -> UserCallbacks:
         """The user's callbacks, whose events generate with this model."""
         answer = partial(answer_while_training, self.run_spec, self.model)
-        return UserCallbacks(self.run_spec.config.callbacks or (), partial(sample_request, self.run_spec), answer)
+        return UserCallbacks(self.run_spec.config.callbacks or (), partial(sample_requests, self.run_spec), answer)

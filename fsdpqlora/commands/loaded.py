@@ -9,7 +9,7 @@ __all__ = ['LoadedModel', 'loaded', 'replies_of']
 from dataclasses import dataclass
 from typing import Any
 
-from .samples import answer_while_training, sample_request
+from .samples import answer_while_training, sample_requests
 from ..config.settings import Sampling
 from ..errors import Refused
 from ..model.adapters import set_dropout
@@ -37,7 +37,7 @@ def loaded(model: Any) -> LoadedModel:
 def replies_of(model: Any, prompts: list[Any], sampling: Sampling) -> list[str]:
     """A loaded model's replies to some texts or conversations."""
     run_spec = loaded(model).last_run_spec
-    replies = answer_while_training(run_spec, model, sample_request(run_spec, prompts, sampling))
+    replies = answer_while_training(run_spec, model, sample_requests(run_spec, prompts, sampling))
     # The user's own loop may go on
     set_dropout(model, run_spec.config.lora_dropout > 0)
     reshard(model)

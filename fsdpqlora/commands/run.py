@@ -89,14 +89,14 @@ class Run:
 
         return Run(resume_and_attend(self.path, options).path)
 
-    @takes([*REPLY_OPTIONS, "batch_size", *GENERATE_OPTIONS], from_run=True)
+    @takes([*REPLY_OPTIONS, "n", "batch_size", *GENERATE_OPTIONS], from_run=True)
     def generate(self, prompt: Any = None, **options: Any) -> Any:
         """As `fsdpqlora.generate`."""
         from fsdpqlora.commands.generate import generate
 
         return generate(self.path, prompt, **options)
 
-    @takes([*REPLY_OPTIONS, "batch_size", *EVALUATE_OPTIONS], from_run=True)
+    @takes([*REPLY_OPTIONS, "n", "batch_size", *EVALUATE_OPTIONS], from_run=True)
     def evaluate(self, dataset: Any, **options: Any) -> dict[str, Any]:
         """As `fsdpqlora.evaluate`."""
         from fsdpqlora.commands.evaluate import evaluate
@@ -114,6 +114,12 @@ class Run:
         from fsdpqlora.commands.chat import chat
 
         return chat(self.path, **options)
+
+    def serve(self, **options: Any) -> Any:
+        """As `fsdpqlora.serve`."""
+        from fsdpqlora.commands.serve import serve
+
+        return serve(self.path, **options)
 
     def export(self, to: Any, target: str | Path | None = None, **options: Any) -> Any:
         """As `fsdpqlora.export`."""

@@ -19,12 +19,13 @@ from typing import IO, Any
 from .checking import plan_after_check
 from .hooks import Portable, code_digest, name_of
 from .nodes import lead, node_launch_spec
-from .samples import sample_prompts
+from .samples import sample_requests
 from .worker import training_task
 from ..config import Config
 from ..config.files import as_data, is_mix, options_text
 from ..config.losses import asks_of
 from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
+from ..config.settings import Sampling
 from ..data.corpus import KEPT_IMAGES, MASK_RULES, Corpus
 from ..data.images import image_root
 from ..data.saving import write_tokenizer
@@ -132,9 +133,8 @@ def checked_plan(plan: Plan) -> Plan:
     if config.log_to in ("wandb", "tensorboard"):
         require(config.log_to, f"--log_to {config.log_to}")
     if config.sample_prompts:
-        sample_prompts(
-            plan.run_spec, list(config.sample_prompts), config.sample_tokens
-        )  # This refuses a bad prompt early
+        # This refuses a bad prompt early
+        sample_requests(plan.run_spec, list(config.sample_prompts), Sampling(config.sample_tokens))
     show_table(plan.report())
     if not plan.fits and not plan.run_spec.config.force:
         raise Refused(f"{plan.refusal()}\nTo run it all the same, pass --force true.")

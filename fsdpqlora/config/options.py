@@ -124,18 +124,20 @@ def needless(
     return lines
 
 # %% ../../nbs/config/06_options.ipynb #02c3443b
-def require(package: str, option: str) -> None:
+def require(package: str, option: str, to_install: str = "") -> None:
     """Refuse `option` if its package is not installed."""
     if not find_spec(package):
         prefix = "DISABLE_CUDA=1 " if package == "hqq" else ""  # Without that, hqq compiles kernels that we do not use
-        raise Refused(f"{option} needs a package that is not installed. Run: {prefix}pip install {package}")
+        command = f"{prefix}pip install {to_install or package}"
+        raise Refused(f"{option} needs a package that is not installed. Run: {command}")
 
 # %% ../../nbs/config/06_options.ipynb #e1924ace
 OTHER_HELP = {  # Of options that are not those of training
     "config": "A YAML file of options, which any others override",
     "step": "Use a kept step of the run: its number, `best` or `last`",
+    "n": "Samples for each prompt; above 1, the temperature is 1 unless you set it",
 }
-REPLY_BATCH_HELP = "Prompts that are answered together (default: as many as fit)"
+REPLY_BATCH_HELP = "Replies that are written at once (default: as many as fit)"
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -150,6 +152,8 @@ def _help_and_default(name: str, is_reply: bool, from_run: bool) -> tuple[str, A
     """For a function that generates replies, `seed` and `batch_size` have other meanings than in training."""
     if is_reply and name in SAMPLING_OPTIONS:
         return _helps(Sampling)[name], getattr(Sampling, name)
+    if name == "n":
+        return OTHER_HELP[name], 1
     default = ... if from_run else getattr(Config, name, None)
     if is_reply and name == "batch_size":
         return REPLY_BATCH_HELP, default

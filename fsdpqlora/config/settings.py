@@ -100,19 +100,31 @@ class Sampling:
     repetition_penalty: float = option(1.0, "Above 1, tokens that have appeared are less likely")
     seed: int | None = option(None, "Makes sampling repeatable")
     stop: str | list[str] | None = option(None, "A reply ends before this text; repeat the flag for several")
+    choices: list[str] | None = option(None, "A reply must be one of these texts; repeat the flag for several")
+    json_schema: dict | None = option(None, "A reply must be JSON of this schema; {} is any JSON")
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether only some texts are allowed."""
+        return self.choices is not None or self.json_schema is not None
 
     def __post_init__(self) -> None:
         parse_fields(self)
+        self.choices = self.choices and [choice.strip() for choice in self.choices]
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if not all(self.stop or ()):
             raise Refused("An empty --stop would end every reply at once. Leave it out.")
+        if self.choices is not None and not (self.choices and all(self.choices)):
+            raise Refused("--choices needs at least one text, and none that is empty.")
+        if sum([self.choices is not None, self.json_schema is not None, bool(self.stop)]) > 1:
+            raise Refused("--choices, --json_schema and --stop each say where a reply ends. Give one of them.")
         is_allowed = {
             "max_new_tokens": 0 < self.max_new_tokens <= 2**24,
             "temperature": self.temperature >= 0,
             "top_p": 0 < self.top_p <= 1,
             "top_k": 0 <= self.top_k <= 2**24,
             "seed": -(2**63) <= (self.seed or 0) < 2**64,
-            "repetition_penalty": self.repetition_penalty > 0,
+            "repetition_penalty": 0.01 <= self.repetition_penalty <= 100,
         }
         for name, is_within in is_allowed.items():
             if not is_within:

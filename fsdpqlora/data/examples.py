@@ -19,7 +19,7 @@ import numpy as np
 
 from ..config import Config
 from .corpus import SPLIT
-from .escaping import encode, escaped, unescaped
+from .escaping import encode, escaped, unescaped, without_stops
 from .formatted import as_formatted, formatted_system
 from .images import Vision, image_root
 from .layouts import ParsedRow
@@ -156,6 +156,12 @@ def _rendered(example: ParsedRow, chat: ChatFormat, config: Config) -> Rendering
     return rendering
 
 # %% ../../nbs/data/17_examples.ipynb #12bf7f28
+def _without_last_stop(example: Masked, chat: ChatFormat) -> Masked:
+    *earlier, (start, end) = example.spans or []
+    text = without_stops(example.text[:end], chat)
+    return replace(example, text=text, spans=[*earlier, (start, max(start, len(text)))])
+
+
 def _masked_conversation(
     source: Sourced, chat: ChatFormat, config: Config, tally: Tally
 ) -> tuple[list[Masked], set[str]]:
@@ -175,6 +181,9 @@ def _masked_conversation(
     if config.system_prompt and messages[0]["role"] == "system" and messages[0]["content"] != config.system_prompt:
         notes.add("note: the row's own system prompt is used, and not --system_prompt")
     examples = _every_token(rendering.examples) if config.train_on_prompt else rendering.examples
+    if source.example.is_cut and examples:
+        examples = [*examples[:-1], _without_last_stop(examples[-1], chat)]
+        notes.add("note: its finish_reason says that the reply was cut, so no stop is trained after it")
     return examples, notes
 
 

@@ -205,6 +205,7 @@ class ParsedRow:
     columns: dict[str, Any] = field(default_factory=dict)  # The row's other cells, for a loss that reads them
     # Whether the prompt was a text in a column, and not a list of turns
     has_bare_prompt: bool = field(default=False, compare=False)
+    is_cut: bool = False  # A model wrote its last reply, and was stopped before the end
 
 # %% ../../nbs/data/02_layouts.ipynb #8f397530
 _IGNORED = -100  # transformers' label for a token that is not trained
@@ -486,6 +487,7 @@ def parse_row(
         example = _from_text(as_text(parts["text"])) if "text" in parts else _from_tokens(parts)
         return example, unused
     example = _conversation(parts, config.prompt_template, read)
+    example.is_cut = as_text(cells.get("finish_reason")).strip().lower() == "length"
     if read.images is not None:
         _mark_images(example.messages, len(read.images))
         example.images = read.images

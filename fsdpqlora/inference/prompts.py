@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.opening import BaseModel
 from ..config import Config
+from ..data.decoding import as_decoded, framing_ids, reply_text
 from ..data.escaping import encode, escaped
 from ..data.formatted import as_formatted
 from ..data.images import Vision, image_path, image_root
@@ -24,7 +25,7 @@ from ..data.preferences import row_kind, to_labelled, to_pair
 from ..data.sources import read_examples
 from ..data.turns import column_key
 from ..errors import Refused, refusals_at
-from .engine import Prompt, framing_ids, reply_text
+from .requests import Prompt
 
 # %% ../../nbs/inference/02_prompts.ipynb #47d77dfa
 def conversation_prompt(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
@@ -106,8 +107,7 @@ def _held_back(example: ParsedRow, chat: ChatFormat) -> tuple[ParsedRow, str | N
     reference = last["content"] if is_reply(last) else None
     if last.get("tool_calls"):
         text, spans = chat.replies(replace(example, messages=[*earlier, last | {"train": True}]))
-        ids = chat.tokenizer(text[slice(*spans[-1])], add_special_tokens=False).input_ids
-        reference = reply_text(ids, chat.tokenizer, framing_ids(chat) | chat.stop_ids)
+        reference = as_decoded(text[slice(*spans[-1])], chat)
     return replace(example, messages=earlier), reference
 
 
@@ -130,23 +130,24 @@ class Question:
     reference: str | None
     origin: str  # Such as "test.csv, line 7"
     row: Any  # As it was read
+    conversation: ParsedRow | None  # The turns of the prompt, if a template made it
 
 
-def _asked(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> tuple[Prompt, Any, str | None]:
-    """An example's `prompt`, `shown` and `reference`, as `Question` has them."""
+def _asked(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> tuple[Prompt, Any, Any, Any]:
+    """An example's `prompt`, `shown`, `reference` and `conversation`, as `Question` has them."""
     if example.tokens:
         ids, reference = _held_back_tokens(*example.tokens, chat)
-        return Prompt(ids), chat.tokenizer.decode(ids), reference
+        return Prompt(ids), chat.tokenizer.decode(ids), reference, None
     if not example.messages:
-        return Prompt(chat.tokenizer(example.text).input_ids), example.text, None
+        return Prompt(chat.tokenizer(example.text).input_ids), example.text, None, None
     if formatted := as_formatted(example, chat):
         prompt_text, reply = formatted
-        return Prompt(encode(chat.tokenizer, prompt_text)[0]), prompt_text, reply or None
+        return Prompt(encode(chat.tokenizer, prompt_text)[0]), prompt_text, reply or None, None
     example, reference = _held_back(example, chat)
     if not "".join(turn["content"] for turn in example.messages).strip():
-        return Prompt([]), "", reference
+        return Prompt([]), "", reference, None
     shown = example.messages if len(example.messages) > 1 else example.messages[0]["content"]
-    return conversation_prompt(example, chat, vision, root), shown, reference
+    return conversation_prompt(example, chat, vision, root), shown, reference, example
 
 # %% ../../nbs/inference/02_prompts.ipynb #ff15fcbc
 def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) -> Iterator[Question]:
@@ -160,7 +161,7 @@ def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) ->
 
     for number, item in enumerate(read_examples(config.dataset, config, bool(vision), read)):
         with refusals_at(item.origin):
-            prompt, shown, reference = _asked(item.example, chat, vision, image_root(config))
+            prompt, shown, reference, conversation = _asked(item.example, chat, vision, image_root(config))
             if not (shown and prompt.ids):
                 raise Refused("the prompt is empty. Repair or remove that row.")
-        yield Question(replace(prompt, number=number), shown, reference, item.origin, last_row)
+        yield Question(replace(prompt, number=number), shown, reference, item.origin, last_row, conversation)

@@ -22,7 +22,7 @@ from ..folder import PRIVATE_FILE, has_shape, keep_mode, kept_name, try_lock, wr
 
 # %% ../../nbs/inference/04_replies.ipynb #9b3658a1
 Line = dict[str, Any]
-_FIELDS = ["job", "index", "row", "prompt", "reference", "reply", "base", "tuned", "cut", "scores"]
+_FIELDS = ["job", "index", "sample", "row", "prompt", "reference", "reply", "base", "tuned", "finish_reason", "scores"]
 _PARTS_OF_JOB = ["the model", "the rows", "the options"]
 
 
@@ -30,6 +30,10 @@ def _with_checksum(line: Line) -> Line:
     """A line's own fields in their usual order, and their checksum."""
     fields = {name: line[name] for name in _FIELDS if name in line}
     return fields | {"checksum": xxhash.xxh3_64_hexdigest(json.dumps(fields).encode())}
+
+
+def _key(line: Line) -> tuple[int, Any]:
+    return line["index"], line.get("sample", 0)
 
 
 def _encoded(line: Line) -> bytes:
@@ -40,7 +44,7 @@ def _parsed(text: bytes) -> Line | None:
     """A line of the file; `None` if it is not JSON with a job and an index."""
     with suppress(ValueError, RecursionError):
         line = json.loads(text)
-        if has_shape(line, {"job": str, "index": int}):
+        if has_shape(line, {"job": str, "index": int, "sample": int | None}):
             return line
     return None
 
@@ -67,13 +71,13 @@ class ReplyFile:
         self.path = Path(file.name)
         self.job = job
         self.is_replaced = overwrite
-        self.lines: dict[int, Line] = {}
+        self.lines: dict[tuple[int, int], Line] = {}  # By the row's index, and the number of the sample
         if overwrite:
             return
         for number, text in enumerate(self._texts(), 1):
             if text.strip():
                 line = self._checked(_parsed(text), number)
-                self.lines.setdefault(line["index"], line)
+                self.lines.setdefault(_key(line), line)
 
     def _texts(self) -> list[bytes]:
         """The file's lines, without a torn one."""
@@ -117,8 +121,8 @@ class ReplyFile:
                     self._start_anew()
                 else:
                     self._end_last_line()
-            self.lines[line["index"]] = _with_checksum({"job": self.job} | line)
-            self.file.write(_encoded(self.lines[line["index"]]))
+            self.lines[_key(line)] = _with_checksum({"job": self.job} | line)
+            self.file.write(_encoded(self.lines[_key(line)]))
             self.file.flush()
 
     def check_unedited(self) -> None:
@@ -130,8 +134,9 @@ class ReplyFile:
                     "model's. Choose another --output."
                 )
 
-    def add_scores(self, scores: list[dict[str, float]]) -> None:
-        """Write each row's scores into its line, unless the user has written in that."""
+    def add_scores(self, scored: list[Line]) -> None:
+        """Write the `scores` of each of these lines into the file's, unless the user has written in that."""
+        scores = {_key(line): line["scores"] for line in scored}
         texts = self._texts()
         edited = sum(1 for text in texts if text.strip() and not _is_untouched(text))
         if edited:
@@ -139,7 +144,7 @@ class ReplyFile:
         with written_aside(self.path) as aside, aside.open("wb") as file:
             for text in texts:
                 line = _parsed(text) if _is_untouched(text) else None
-                file.write(_encoded(line | {"scores": scores[line["index"]]}) if line else text)
+                file.write(_encoded(line | {"scores": scores[_key(line)]}) if line else text)
 
 # %% ../../nbs/inference/04_replies.ipynb #99825c43
 @contextmanager

@@ -14,8 +14,10 @@ from ..base.opening import BaseModel
 from ..config import Config
 from ..config.settings import Settings
 from ..errors import Refused
+from ..inference.cache import PROMPT_PAGE, REPLY_PAGE, Capacity, Demand
+from ..inference.engine import can_page
 from .choice import Resources, card_limit, choose_precision, demands
-from .forecast import CUDA_SLACK, forecast
+from .forecast import CUDA_SLACK, cache_bytes, forecast
 from .workload import Workload, workload_of
 from ..ranks import compute_dtype
 
@@ -43,7 +45,7 @@ def card_needs(work: Workload, settings: Settings) -> CardNeeds:
     size = work.size
     width = compute_dtype(settings.precision).itemsize
     causes = forecast(work, settings).device["train"]
-    state = causes["adapters"] + work.cached_tokens * size.blocks * size.cached * width
+    state = causes["adapters"] + cache_bytes(work, settings)
     first_card = size.vocabulary * size.hidden * width + causes["loss"]
     slots = min(2, size.blocks) * size.block_bytes
     first_card, slots, state = ((1 + CUDA_SLACK) * n_bytes for n_bytes in (first_card, slots, state))
@@ -67,22 +69,18 @@ class Layout:
     resources: Resources
     settings: Settings  # As if every block were streamed
     blocks_per_card: list[int]  # The blocks on each of a rank's cards
+    is_paged: bool = True
 
     @property
     def streamed(self) -> int:
         """The blocks that stay in the store."""
         return self.base.size.blocks - sum(self.blocks_per_card)
 
-    def needs(self, rows: int, tokens: int) -> tuple[Workload, Settings]:
-        """A batch of `rows` that have `tokens` each, as the forecast takes it."""
-        sizes = {
-            "longest_example": tokens,
-            "micro_batch_tokens": rows * tokens,
-            "cached_tokens": rows * tokens,
-            "replies": rows,
-        }
-        work = workload_of(self.base, elsewhere=False, training=False, **sizes)
-        return work, replace(self.settings, tokens_per_pass=rows * tokens)
+    def needs(self, capacity: Capacity) -> tuple[Workload, Settings]:
+        """An engine of that capacity, as the forecast takes it."""
+        sizes = {"longest_example": capacity.longest, "micro_batch_tokens": capacity.pass_tokens}
+        work = workload_of(self.base, elsewhere=False, training=False, capacity=capacity, **sizes)
+        return work, replace(self.settings, tokens_per_pass=capacity.pass_tokens)
 
     def limits(self) -> list[int]:
         """The bytes that may be used of each of a rank's cards."""
@@ -90,9 +88,9 @@ class Layout:
             return [self.resources.card.free]
         return [card_limit(gpu).free for gpu in self.resources.gpus]
 
-    def holds(self, rows: int, tokens: int) -> bool:
-        """Whether that batch fits."""
-        work, settings = self.needs(rows, tokens)
+    def has_room_for(self, capacity: Capacity) -> bool:
+        """Whether an engine of that capacity fits."""
+        work, settings = self.needs(capacity)
         for name, need, limit in demands(forecast(work, settings), self.resources):
             if name != "Each GPU" and need > limit.free:  # The cards are checked one by one below
                 return False
@@ -104,14 +102,31 @@ class Layout:
             needs.on(card, count, self.streamed) <= limits[card] for card, count in enumerate(self.blocks_per_card)
         )
 
-    def largest_batch(self, rows: int, tokens: int) -> int:
-        """The largest batch of at most `rows` that fits; 0 if not even one prompt does."""
-        return bisect_left(range(1, min(rows, MOST_REPLIES) + 1), True, key=lambda size: not self.holds(size, tokens))
+    def least_capacity(self, demand: Demand, batch: int) -> Capacity:
+        """The capacity that a batch of this size cannot do without."""
+        return demand.capacity(batch, self.is_paged)
+
+    def holds(self, demand: Demand, batch: int) -> bool:
+        """Whether a batch of this size fits."""
+        return self.has_room_for(self.least_capacity(demand, batch))
+
+    def largest_batch(self, demand: Demand) -> int:
+        """The largest batch that is wanted and fits; 0 if not even one reply does."""
+        sizes = range(1, min(demand.replies, MOST_REPLIES) + 1)
+        return bisect_left(sizes, True, key=lambda size: not self.holds(demand, size))
+
+    def capacity(self, demand: Demand, least: int) -> Capacity:
+        """The largest batch, and then the largest cache that it could use. A cache grows only as it is needed."""
+        tight = self.least_capacity(demand, max(least, self.largest_batch(demand)))
+        most = tight.replies * (tight.longest + PROMPT_PAGE + REPLY_PAGE)
+        sizes = range(tight.cache_tokens, most + 1, max(1, (most - tight.cache_tokens) // 16))
+        count = bisect_left(sizes, True, key=lambda size: not self.has_room_for(replace(tight, cache_tokens=size)))
+        return replace(tight, cache_tokens=sizes[count - 1]) if count else tight
 
 # %% ../../nbs/planning/13_layout.ipynb #a4dbe88f
-def _spread(layout: Layout, rows: int, tokens: int) -> Layout:
+def _spread(layout: Layout, demand: Demand, batch: int) -> Layout:
     """The layout that streams the fewest blocks beside that batch."""
-    needs = card_needs(*layout.needs(rows, tokens))
+    needs = card_needs(*layout.needs(layout.least_capacity(demand, batch)))
     limits = layout.limits()
     blocks = layout.base.size.blocks
     for streamed in range(blocks + 1):
@@ -135,29 +150,32 @@ def _total_seconds(layout: Layout, rows: int, batch: int) -> float:
     return math.ceil(rows / batch) * (size.blocks * _BLOCK_SECONDS + copying)
 
 
-def choose_layout(base: BaseModel, config: Config, resources: Resources, rows: int, least: int, tokens: int) -> Layout:
-    """A layout for `rows` prompts, in batches of at least `least`."""
+def choose_layout(base: BaseModel, config: Config, resources: Resources, demand: Demand, least: int) -> Layout:
+    """A layout for `demand`, in batches of at least `least`."""
     if config.weight_source == "gathered":
         raise Refused("Generation shards nothing, so it has nothing to all-gather. Leave out --weight_source.")
     source = "streamed" if resources.gpus or config.weight_source == "streamed" else "resident"
     blocks = base.size.blocks
     precision = choose_precision(config, resources, base.size)
-    settings = Settings(resources.device, resources.ranks(config), precision, tokens, 0, blocks, weight_source=source)
-    replicas = Layout(base, resources, replace(settings, strategy="ddp"), [blocks] if resources.gpus else [])
-    if not resources.gpus or replicas.holds(least, tokens):
+    settings = Settings(
+        resources.device, resources.ranks(config), precision, offloaded_blocks=blocks, weight_source=source
+    )
+    is_paged = config.fast_paths and can_page(base.size)
+    replicas = Layout(base, resources, replace(settings, strategy="ddp"), [blocks] if resources.gpus else [], is_paged)
+    if not resources.gpus or replicas.holds(demand, least):
         return replicas
-    one_process = Layout(base, resources, replace(settings, world_size=1), [])
-    leanest = _spread(one_process, least, tokens)
+    one_process = Layout(base, resources, replace(settings, world_size=1), [], is_paged)
+    leanest = _spread(one_process, demand, least)
     if config.weight_source == "resident":
         if leanest.streamed:
             raise Refused(f"The {blocks} blocks do not all fit on the GPUs. Leave out --weight_source resident.")
         return leanest
-    most = min(rows, MOST_REPLIES)
-    options = [(leanest, max(least, leanest.largest_batch(rows, tokens)))]
+    most = min(demand.replies, MOST_REPLIES)
+    options = [(leanest, max(least, leanest.largest_batch(demand)))]
     if most > least:
         for batch in sorted({min(most, least * 2**power) for power in range(1, 9)}):
-            layout = _spread(one_process, batch, tokens)
-            if layout.holds(batch, tokens):
+            layout = _spread(one_process, demand, batch)
+            if layout.holds(demand, batch):
                 options.append((layout, batch))
-    fastest, _ = min(options, key=lambda option: _total_seconds(option[0], rows, option[1]))
+    fastest, _ = min(options, key=lambda option: _total_seconds(option[0], demand.replies, option[1]))
     return fastest

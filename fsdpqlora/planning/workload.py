@@ -20,6 +20,7 @@ from ..data.batching import Schedule
 from ..data.corpus import Corpus
 from ..data.prefixes import PrefixTree
 from ..data.splitting import StepSizes, split_into_micro_batches
+from ..inference.cache import Capacity
 from ..weights.downloads import folder_bytes
 from ..weights.store import is_whole, known_store
 
@@ -82,7 +83,7 @@ class Workload:
     dropout: bool = False
     training: bool = True
     streaming: bool = False  # The job only passes tensors from one file to another
-    cached_tokens: int = 0  # Tokens in the KV cache, when generating
+    capacity: Capacity | None = None  # The engine's, when generating
     download_bytes: float = 0  # Still to fetch
     store_bytes_to_build: float = 0
     data_bytes: float = 0
@@ -95,7 +96,6 @@ class Workload:
     moment_bytes: float = 4  # The size of a moment in memory. In a checkpoint it is always 4
     kept_checkpoints: int = 2
     forward_steps: float = 0  # Forward passes besides those of the steps, in steps' worth
-    replies: int = 0  # How many are generated at once
     sampled_tokens: int = 0  # The decoding steps that the answers to `sample_prompts` take over the run
     shares_prefixes: bool = False
     computed_share: float = 1  # The share of `step_tokens` that is computed, if each rank takes one micro-batch

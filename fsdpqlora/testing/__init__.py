@@ -15,6 +15,7 @@ from fsdpqlora.testing.reference import (
     empty_70b,
     plain_loss,
     plain_stack,
+    reply_tokens,
     saved_in_4_bits,
     stock_gradients,
     stock_model,

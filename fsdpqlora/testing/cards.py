@@ -7,6 +7,7 @@ __all__ = ['with_random_adapter', 'streamed_settings', 'step_gradients', 'genera
 
 # %% ../../nbs/testing/11_cards.ipynb #d756a537
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,12 @@ from ..base.opening import BaseModel, open_base
 from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
-from ..inference.engine import Engine, Prompt
+from ..inference.requests import Prompt
 from ..inference.tuned import TunedModel, load_for_generation, open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..parallel.assembly import assemble
 from ..ranks import compute_dtype
-from .reference import random_values
+from .reference import random_values, reply_tokens
 from .sandbox import scratch
 from ..training.loss import is_packed, summed_loss
 
@@ -64,10 +65,10 @@ def generated(tuned: TunedModel, settings: Settings, blocks_per_card: list[int],
     """The tokens of replies to two prompts in a batch, and to one alone."""
     streamed = tuned.base.size.blocks - sum(blocks_per_card) if blocks_per_card else 0
     settings = replace(settings, offloaded_blocks=streamed, weight_source="streamed")
-    engine = Engine(load_for_generation(tuned, settings, blocks_per_card), None, set(), settings)
+    answer = partial(reply_tokens, load_for_generation(tuned, settings, blocks_per_card), tuned.base)
     prompts = [Prompt(list(range(2, length))) for length in (12, 7)]
     with torch.inference_mode():
-        return engine.tokens(prompts, sampling) + engine.tokens(prompts[:1], sampling)
+        return answer(prompts, sampling, settings) + answer(prompts[:1], sampling, settings)
 
 
 def _leanest(base: BaseModel) -> Settings:

@@ -19,7 +19,7 @@ from ..config import Config
 from ..config.settings import Sampling, Settings
 from ..data.batching import collate
 from ..exporting.merge import write_merged
-from ..inference.engine import Engine, Prompt
+from ..inference.requests import Prompt
 from ..inference.tuned import load_for_generation, open_tuned
 from ..model.adapters import save_adapter, trained_parameters
 from ..model.families import find_blocks
@@ -27,7 +27,7 @@ from ..model.skeleton import slots_of
 from ..parallel.assembly import assemble
 from ..planning.forecast import block_bytes_saved
 from ..planning.workload import Workload
-from .reference import random_values, stock_gradients, stock_model
+from .reference import random_values, reply_tokens, stock_gradients, stock_model
 from .sandbox import scratch
 from ..training.emulation import fastest_matmuls
 from ..training.loss import is_packed, summed_loss
@@ -118,9 +118,11 @@ def compare_with_stock(folder: Path, **options: Any) -> dict[str, Any]:
         write_merged(tuned := open_tuned(adapter), merged := scratch() / "merged", dtype="float32")
         expected = _logits(theirs, prompt := _examples(10)[0][0])
         errors["merge"] = ((_logits(stock_model(merged), prompt) - expected).norm() / expected.norm()).item()
-        engine = Engine(load_for_generation(tuned, Settings(), []), None, set(), Settings())
+        loaded = load_for_generation(tuned, Settings(), [])
         prompts, gaps = [ids.tolist() for ids, _ in _examples(10, 19, 4, 4)], []
-        for ids, reply in zip(prompts, engine.tokens(list(map(Prompt, prompts)), Sampling(5)), strict=True):
+        for ids, reply in zip(
+            prompts, reply_tokens(loaded, base, list(map(Prompt, prompts)), Sampling(5)), strict=True
+        ):
             scores = _logits(theirs, np.array([*ids, *reply[:-1]]))[-5:]
             gaps.append((scores.amax(dim=1) - scores[range(5), reply]).max().item())
         errors["generate"] = max(gaps)

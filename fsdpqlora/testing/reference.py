@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['stock_model', 'plain_stack', 'stock_result', 'saved_in_4_bits', 'plain_loss', 'random_values', 'tiny_spec',
-           'trainable', 'tiny_adapter', 'trainable_pair', 'stock_gradients', 'assert_same_gradients', 'empty_70b']
+           'trainable', 'tiny_adapter', 'trainable_pair', 'reply_tokens', 'stock_gradients', 'assert_same_gradients',
+           'empty_70b']
 
 # %% ../../nbs/testing/02_reference.ipynb #4fc4320a
 import json
@@ -19,9 +20,13 @@ from typing import Any
 import torch
 from transformers import AutoConfig, BitsAndBytesConfig
 
+from ..base.opening import BaseModel
 from ..compat import load_bitsandbytes, without_timm
 from ..config import make_config
-from ..config.settings import Settings
+from ..config.settings import Sampling, Settings
+from ..inference.cache import Capacity
+from ..inference.engine import Engine, can_page
+from ..inference.requests import Prompt, Request
 from ..model.adapters import file_name, fresh_values, save_adapter, trained_parameters
 from ..model.names import ensure_store
 from ..model.skeleton import skeleton, slots_of
@@ -151,6 +156,16 @@ def trainable_pair(
         folder, tiny_adapter(folder, **options) if spec.adapter else None, device=device, format=spec.format
     )
     return trainable(folder, settings, pack, **options), theirs
+
+
+def reply_tokens(
+    model: Any, base: BaseModel, prompts: list[Prompt], sampling: Sampling, settings: Settings | None = None
+) -> list[list[int]]:
+    """What our engine writes with a loaded model, in one batch, if no token stops it."""
+    settings = settings or Settings()
+    capacity = Capacity(len(prompts), 2**16, 2**10, can_page(base.size, settings.plain_paths))
+    engine = Engine(model, tiny_tokenizer(), settings, capacity, base.vision)
+    return [reply.tokens for reply in engine.replies(Request(prompt, sampling) for prompt in prompts)]
 
 
 def stock_gradients(model: Any) -> dict[str, torch.Tensor]:

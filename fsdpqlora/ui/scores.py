@@ -39,7 +39,7 @@ def side_metrics(scores: dict[str, Any], side: str) -> dict[str, str]:
     if "score" in metrics:
         cells[scores["metric"]] = with_interval(metrics["score"], metrics["interval"])
     for name, value in metrics.items():
-        if name not in ("score", "interval"):
+        if name not in ("score", "interval", "f1"):
             cells[name.replace("_", " ")] = f"{value:.4g}"
     return cells
 
@@ -57,10 +57,14 @@ class Scores(dict[str, Any]):
         gain = self.get("difference")
         if gain:
             lines.append(f"Tuned less base: {with_interval(gain['mean'], gain['interval'])}")
+        if "f1" in self["base"]:
+            rows = [[label, *(f"{self[side]['f1'][label]:.3f}" for side in sides)] for label in self["base"]["f1"]]
+            lines.append(table_text([["F1 of", *sides], *rows]))
         if "base_is" in self:
             lines.append(f"Base is {self['base_is']}.")
         for side, count in self.get("cut", {}).items():
-            cut = f"{count:,} of the {self['scored']:,} {side} replies were cut, which lowers that score."
+            total = self["scored"] * self.get("n", 1)
+            cut = f"{count:,} of the {total:,} {side} replies were cut, which lowers that score."
             lines.append(spelt(f"{cut} Raise --max_new_tokens to let them end."))
         if "replies" in self:
             file = self["replies"].removeprefix(f"{Path.cwd()}/")
