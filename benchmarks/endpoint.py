@@ -83,7 +83,9 @@ def lm_eval(tasks, model, model_args):
     output = scratch()
     arguments = flags(model=model, model_args=model_args, tasks="choose,write", include_path=tasks, output_path=output)
     subprocess.run(
-        [sys.executable, "-m", "lm_eval", *arguments, "--device", "cpu", "--log_samples"], check=True, stdout=subprocess.DEVNULL
+        [sys.executable, "-m", "lm_eval", *arguments, "--device", "cpu", "--log_samples"],
+        check=True,
+        stdout=subprocess.DEVNULL,
     )
     results = json.loads(next(output.rglob("results*.json")).read_text())["results"]
     choose, write = (

@@ -107,7 +107,8 @@ def report(name, lengths, seconds):
 def speed(dataset, name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     with quietly():
         adapter = fsdpqlora.train(name, "dummy", context_length=8, max_steps=1, lr=1e-6, output_dir=scratch()).path
-    (adapter / "run.json").unlink()  # It is then an adapter, which any release reads
+    for record in ("run.json", "written.json"):  # It is then an adapter, which any release reads
+        (adapter / record).unlink()
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     prompts = make_prompts(dataset, tokenizer)
     earlier = scratch()
@@ -128,7 +129,7 @@ def speed(dataset, name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     tunings = {
         "generate, batch 32": partial(stock_padded, model, tokenizer, prompts[:4]),
         "generate, batch 128": partial(stock_padded, model, tokenizer, prompts),
-        "continuous batching, 32 at once": partial(stock_continuous, model, tokenizer, 32, prompts[:8]),
+        "continuous batching, 32 at once": partial(stock_continuous, model, tokenizer, 32, prompts[:4]),
     }
     stock = max(report(f"stock {label}", *tuning()) for label, tuning in tunings.items())
     now = (first + report("fsdpqlora, again", *ours(adapter, tokenizer, prompts))) / 2

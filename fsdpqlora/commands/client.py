@@ -134,7 +134,8 @@ def _sampling(options: dict[str, Any], n: int) -> Sampling:
     if not 1 <= n <= MOST_SAMPLES:
         raise Refused(f"--n is {n}, but must be from 1 to {MOST_SAMPLES:,}.")
     given = {name: options[name] for name in SAMPLING_OPTIONS if name in options}
-    sampling = Sampling(**{"temperature": 1.0 if n > 1 else 0.0} | given)
+    given.setdefault("temperature", 1.0 if n > 1 else 0.0)
+    sampling = Sampling(**given)
     if n > 1 and not sampling.temperature:
         raise Refused("At --temperature 0, all of the --n replies would be the same. Leave one out.")
     check_constraint(sampling)

@@ -30,7 +30,7 @@ def as_tool_calls(calls: list[Call]) -> list[dict[str, Any]]:
 _TYPES = {"zqtext": "string", "zqword": "string", "zqcount": "integer", "zqlist": "array"}
 _SCHEMA = {"type": "object", "properties": {key: {"type": kind, "description": key} for key, kind in _TYPES.items()}}
 _TOOLS = [{"type": "function", "function": {"name": "zqname", "description": "A tool", "parameters": _SCHEMA}}]
-_SIMPLE = {"name": "zqname", "arguments": {"zqtext": "Zqfirst", "zqword": "Zqsecond"}}
+_SIMPLE: Call = {"name": "zqname", "arguments": {"zqtext": "Zqfirst", "zqword": "Zqsecond"}}
 _TYPED = {"name": "zqname", "arguments": {"zqcount": 7, "zqlist": ["a", "b"], "zqtext": "7"}}
 
 

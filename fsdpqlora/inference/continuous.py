@@ -17,7 +17,7 @@ from ..devices import to_device
 from .cache import PREFILL_TOKENS, PROMPT_PAGE, REPLY_PAGE, Capacity, PagePool, in_pages
 from .cached_pass import CachedPass, Piece, Reading, reader_tables
 from .generation import Generation
-from .sampling import add_tokens, score_prompt
+from .sampling import sample_from, score_prompt
 from ..training.loss import last_hidden
 
 # %% ../../nbs/inference/07_continuous.ipynb #94b89c53
@@ -161,4 +161,4 @@ def advance(model: PreTrainedModel, batch: ContinuousBatch, device: str) -> None
         if prompt.scored_for:
             score_prompt(head, hidden[piece.tokens], prompt.scored_for)
     if generations:
-        add_tokens(head.transform(head.logits(hidden[-len(generations) :]).float()), generations)
+        sample_from(head, hidden[-len(generations) :], generations)

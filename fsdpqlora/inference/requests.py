@@ -41,7 +41,8 @@ class Request:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Request":
         """The inverse of `asdict`."""
-        return cls(**fields | {"prompt": Prompt(**fields["prompt"]), "sampling": Sampling(**fields["sampling"])})
+        nested: dict[str, Any] = {"prompt": Prompt(**fields["prompt"]), "sampling": Sampling(**fields["sampling"])}
+        return cls(**fields | nested)
 
 # %% ../../nbs/inference/01_requests.ipynb #c63851f0
 def requests_for(prompts: Iterable[Prompt], sampling: Sampling, chat: ChatFormat, **more: Any) -> list[Request]:
