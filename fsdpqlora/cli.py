@@ -56,7 +56,6 @@ _EXTRA = OTHER_HELP | {
     "prompt": "A prompt; repeat the flag for several",
     "messages": 'A conversation as JSON: [{"role": "user", "content": "..."}]',
     "image": "An image to go with each prompt; repeat the flag for several",
-    "tools": "The tools that the model may call, as a JSON list",
     "compare": "Answer with the base model too",
     "into": "Merge into the `dequantized` weights that training used (the default), or the `original` ones",
     "dtype": "bfloat16, float16 or float32 (default: the base model's)",
@@ -83,8 +82,19 @@ _WHEN_GENERATING = {
     "dataset": "Rows in any layout that training reads; repeat the flag for several files",
     "batch_size": REPLY_BATCH_HELP,
     "overwrite": "Replace whatever is in --output",
+    "tools": "The tools that the model may call, as a JSON list",
 }
-_REPEATED = ("prompt", "image", "dataset", "eval_dataset", "sample_prompts", "stop", "choices")
+_REPEATED = (
+    "prompt",
+    "image",
+    "dataset",
+    "eval_dataset",
+    "sample_prompts",
+    "stop",
+    "choices",
+    "reward",
+    "reward_weights",
+)
 _SWITCHES = ("json", "compare", "force", "detach", "overwrite", "adapter", "keep_best")
 _IN_BATCHES = ["dataset", "output", "overwrite", "n", "batch_size"]
 
@@ -189,7 +199,8 @@ def _add_flags(parser: argparse.ArgumentParser, name: str) -> None:
     for heading, flags in _under_headings(command.flags).items():
         group = parser.add_argument_group(heading)
         for flag in flags:
-            style: dict[str, Any] = {"action": "append" if flag in _REPEATED else _Once}
+            is_repeated = flag in _REPEATED or (flag == "tools" and "reward" in command.flags)
+            style: dict[str, Any] = {"action": "append" if is_repeated else _Once}
             if flag in _SWITCHES:
                 style |= {"nargs": "?", "const": "true"}
             group.add_argument(f"--{flag}", metavar="X", help=helps[flag].replace("%", "%%"), **style)

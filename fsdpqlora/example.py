@@ -27,6 +27,7 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)  # The other cells of its row
     images: list[Path] = field(default_factory=list)
     mismatched: "Example | None" = None  # Its prompt with another prompt's reply, which KTO compares it with
+    is_skipped: bool = False  # It counts in a step's mean, but has nothing to teach and is not computed
 
     @property
     def lengths(self) -> list[int]:

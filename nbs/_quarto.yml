@@ -58,6 +58,7 @@ website:
           - auto: training
           - auto: base
           - auto: inference
+          - auto: online
           - auto: serving
           - auto: exporting
           - auto: planning

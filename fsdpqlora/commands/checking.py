@@ -176,6 +176,8 @@ def training_paths(settings: Settings, size: ModelSize) -> list[str]:
     """The fast paths that training or evaluating under these settings uses."""
     optional = {"streaming": settings.streams, "offload": settings.offload_activations}
     optional |= {"tiling": settings.mlp_tile > 0, "compile": settings.compile}
+    optional["few_tokens"] = settings.device == "cuda" and settings.replies_at_once > 0
+    optional["streaming"] |= bool(settings.teacher and settings.teacher.streams)
     return _used(settings, size, optional, attends=size.packed and not size.capped)
 
 

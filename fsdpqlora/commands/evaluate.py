@@ -33,7 +33,7 @@ from .hooks import Portable
 from .supervised import launch_spec_that_fits
 from ..config import Config
 from ..config.files import MADE_IN_PYTHON, as_data
-from ..config.losses import LOSSES
+from ..config.losses import PREFERENCES
 from fsdpqlora.config.options import (
     EVALUATE_OPTIONS,
     OBJECTIVE_OPTIONS,
@@ -92,7 +92,7 @@ def _evaluate_task(tuned: TunedModel, run_spec: RunSpec, folder: RunFolder) -> d
 def _with_run_objective(tuned: TunedModel, config: Config, given: dict[str, Any]) -> Config:
     own = {name: value for name, value in tuned.trained_with.items() if name in ("objective", *OBJECTIVE_OPTIONS)}
     found = with_objective(config)
-    if own.get("objective") not in LOSSES or found.row_kind != Config("any", **own).row_kind:
+    if own.get("objective") not in PREFERENCES or found.row_kind != Config("any", **own).row_kind:
         return found
     return replace(found, **{name: value for name, value in own.items() if name not in given and not config.loss})
 

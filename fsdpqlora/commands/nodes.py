@@ -17,7 +17,8 @@ from typing import IO, Any
 from ..base.opening import open_base
 from .worker import train_rank
 from ..config import Config
-from ..config.options import NODE_OPTIONS
+from ..config.files import as_data
+from ..config.options import NAMED_FUNCTIONS, NODE_OPTIONS
 from ..errors import Refused
 from ..folder import PRIVATE_FOLDER, RunFolder
 from ..ownership import remove, working_files
@@ -25,7 +26,7 @@ from ..planning.choice import Resources
 from ..planning.forecast import forecast
 from ..planning.plan import shortfalls
 from ..planning.resources import find_resources
-from ..planning.run_spec import read_spec, settings_of, spec_in_folder
+from ..planning.run_spec import read_spec, reopened_teacher, settings_of, spec_in_folder
 from ..planning.workload import Workload, workload_of
 from ..ranks import from_all_ranks, from_rank_0, heartbeat, this_rank
 from ..supervision.processes import LaunchSpec
@@ -119,6 +120,7 @@ def _send_data(folder: Path, writes: bool) -> None:
 # %% ../../nbs/commands/06_nodes.ipynb #d76e2123
 _OWN_OPTIONS = [
     "model_name",
+    "teacher",
     "output_dir",
     "image_folder",
     "host_gib",
@@ -130,7 +132,7 @@ _OWN_OPTIONS = [
     *NODE_OPTIONS,
 ]
 _NODE_0_READS = ["dataset", "eval_dataset", "map_row", "init_adapter", "llama_pro_path", "overwrite"]
-_NODE_0_READS += ["loss", "callbacks", "objective", "init_step"]
+_NODE_0_READS += ["loss", "callbacks", "objective", "init_step", *NAMED_FUNCTIONS]
 _NODE_0_READS += ["chat_template", "chat_template_kwargs"]  # Node 0 may have changed these to fit the data
 
 
@@ -157,13 +159,18 @@ def follow_node_0(own: Config, given: list[str], resources: Resources, folder: R
         raise Refused(f"{config.model_name} is not the same model here as on node 0. Copy it again.")
     here = workload_of(base)
     work_here = replace(work, download_bytes=here.download_bytes, store_bytes_to_build=here.store_bytes_to_build)
+    teacher = reopened_teacher(record, own.teacher)
+    if teacher and work.teacher:  # Node 0 answers for the cached scores
+        to_get = workload_of(teacher.tuned.base)
+        sizes = {name: getattr(to_get, name) for name in ("download_bytes", "store_bytes_to_build")}
+        work_here = replace(work_here, teacher=replace(work.teacher, **sizes), score_disk_bytes=0)
     need = forecast(work_here, settings)
     need = replace(need, disk=need.disk | {"run": work.data_bytes})  # Node 0 answers for the checkpoints
     problems = shortfalls(need, resources)
     if problems and not own.force:
         raise Refused("\n".join(["Node 0's plan does not fit.", *problems, "Make the smallest machine node 0."]))
     _send_data(folder.checkpoints, writes=this_rank() % settings.local_ranks == 0)
-    run_spec = replace(spec_in_folder(folder, record, config, base), settings=settings)
+    run_spec = replace(spec_in_folder(folder, record, config, base), settings=settings, teacher=teacher)
     return train_rank(run_spec, folder, RunFolder(own.output_dir).checkpoints)
 
 # %% ../../nbs/commands/06_nodes.ipynb #a282d713
@@ -178,7 +185,7 @@ def start_follower(own: Config, given: list[str], resuming: bool = False) -> Run
     folder = RunFolder(RunFolder(own.output_dir).path / "nodes" / str(own.node_rank))
     # Like node 0, a resumed follower remembers how it used its machine
     earlier = folder.read().get("own", {}) if resuming and folder.record.exists() else {}
-    remembered = ["device", "world_size", "host_gib", "hang_seconds", "model_name", "image_folder"]
+    remembered = ["device", "world_size", "host_gib", "hang_seconds", "model_name", "teacher", "image_folder"]
     kept = earlier | {name: getattr(own, name) for name in given if name in remembered}
     own = replace(own, **kept)
     given = [*given, *kept]
@@ -191,5 +198,6 @@ def start_follower(own: Config, given: list[str], resuming: bool = False) -> Run
         # The ranks get their data from node 0, and need only know whether there is a validation set
         eval_dataset = None if own.eval_dataset is None else "node 0's"
         without_data = replace(own, dataset="", eval_dataset=eval_dataset, map_row=None, loss=None, callbacks=None)
+        without_data = replace(without_data, reward=as_data(own.reward), tools=as_data(own.tools))
         start_supervisor(folder, lock, partial(follow_node_0, without_data, given, resources), launch_spec, own=kept)
     return folder

@@ -20,7 +20,7 @@ from .hooks import code_digest, name_of
 from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..config import Config, make_config
 from ..config.losses import asks_of
-from ..config.options import PER_START, RESUMABLE
+from ..config.options import NAMED_FUNCTIONS, PER_START, RESUMABLE
 from ..data.corpus import MASK_RULES, damaged_file
 from ..data.layouts import known_columns
 from ..data.sources import is_path, local_files, parts_of
@@ -28,11 +28,12 @@ from ..display import say
 from ..errors import Damaged, Refused
 from ..folder import RunFolder, Tail
 from ..inference.tuned import base_of_run
+from ..online.rewards import metric_named
 from ..ownership import NOTES, changed_files, has_result, note_written, remove
 from ..planning.choice import fits
 from ..planning.preparing import with_data
 from ..planning.resources import find_resources
-from ..planning.run_spec import RunSpec, spec_in_folder
+from ..planning.run_spec import RunSpec, reopened_teacher, spec_in_folder
 from ..training.callbacks import BestStep
 from ..training.checkpoints import newest_checkpoint
 
@@ -60,6 +61,17 @@ def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:
         )
 
 
+def _check_rewards_and_tools(saved: Config, options: dict[str, Any]) -> None:
+    """A run folder may come from anyone, so code that it names runs only if it is named again."""
+    for name in NAMED_FUNCTIONS:
+        entries = getattr(saved, name) or []
+        is_code = name == "tools" or not all(map(metric_named, entries))
+        if entries and (is_code or name in options) and not options.get(name):
+            raise Refused(f"This run has --{name} ({', '.join(entries)}), and code is not stored. Give the same again.")
+        if options.get(name) and not entries:
+            raise Refused(f"This run began with no --{name}. To add that, start a new run with --init_adapter.")
+
+
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     inherited = {name: value for name, value in record["config"].items() if name not in PER_START}
     saved = make_config(inherited.pop("model_name"), **inherited)
@@ -68,6 +80,7 @@ def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     if options.get("lr") == "auto":
         raise Refused(f"This run's rate is settled, at {saved.lr}. Leave out --lr, or give a number.")
     _check_functions(record, options)
+    _check_rewards_and_tools(saved, options)
     if "num_epochs" in options:  # The run's own `max_steps` would override it
         options = {"max_steps": -1} | options
     config = make_config(saved, **options)
@@ -198,7 +211,8 @@ def resume_run(folder: RunFolder, options: dict[str, Any]) -> Config:
     with folder.lock() as lock:
         base = base_of_run(record, options.get("model_name") and config.model_name)
         _check_data(config, base, record, options, folder)
-        run_spec = spec_in_folder(folder, record, config, base)
+        teacher = reopened_teacher(record, options.get("teacher") and config.teacher)
+        run_spec = replace(spec_in_folder(folder, record, config, base), teacher=teacher)
         _check_weights(run_spec, folder)
         plan = plan_after_check(run_spec, find_resources(config))
         before = record["plan"]["settings"]

@@ -53,7 +53,7 @@ class Run:
 
     @property
     def samples(self) -> list[dict[str, Any]]:
-        """The `step`, `prompt` and `reply` of each answer to `sample_prompts`."""
+        """The `step`, `prompt` and `reply` of each answer to `sample_prompts`, and of a reward's best and worst."""
         return list(Tail(self._folder.samples).new_records())
 
     @property

@@ -37,11 +37,11 @@ def sample_requests(run_spec: RunSpec, typed: list[Any], sampling: Sampling) -> 
     return requests_for(prompts, sampling, chat)
 
 # %% ../../nbs/commands/03_samples.ipynb #89fd1d01
-def training_engine(run_spec: RunSpec, model: PreTrainedModel, capacity: Capacity) -> Engine:
-    """An engine on this rank's part of a model in training."""
+def training_engine(run_spec: RunSpec, model: PreTrainedModel, capacity: Capacity, is_alone: bool = False) -> Engine:
+    """An engine on this rank's part of a model in training. Unless it `is_alone`, it keeps step with the others."""
     source = run_spec.base.checkpoint.folder
     tokenizer = load_tokenizer(run_spec.tokenizer_folder or source, source)
-    return Engine(model, tokenizer, run_spec.settings, capacity, is_sharded=rank_count() > 1)
+    return Engine(model, tokenizer, run_spec.settings, capacity, is_sharded=rank_count() > 1 and not is_alone)
 
 
 def answer_while_training(run_spec: RunSpec, model: PreTrainedModel, requests: list[Request]) -> list[str]:

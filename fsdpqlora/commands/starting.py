@@ -23,11 +23,13 @@ from .samples import sample_requests
 from .worker import training_task
 from ..config import Config
 from ..config.files import as_data, is_mix, options_text
+from ..config.functions import with_absolute_file
 from ..config.losses import asks_of
-from ..config.options import CHAT_OPTIONS, PER_START, PYTHON_ONLY, require
+from ..config.options import CHAT_OPTIONS, NAMED_FUNCTIONS, PER_START, PYTHON_ONLY, require
 from ..config.settings import Sampling
 from ..data.corpus import KEPT_IMAGES, MASK_RULES, Corpus
 from ..data.images import image_root
+from ..data.masks import ChatFormat
 from ..data.saving import write_tokenizer
 from ..data.sources import with_absolute_paths
 from ..display import show_table
@@ -36,6 +38,8 @@ from ..folder import PRIVATE_FOLDER, RUN_FORMAT, RunFolder, write_record, writte
 from ..machine import home, library_versions
 from ..model.adapters import file_name
 from ..model.spec import expanded_tensors
+from ..online.rewards import try_rewards
+from ..online.tools import Tools
 from fsdpqlora.ownership import (
     checked_target,
     clear,
@@ -54,7 +58,7 @@ from ..planning.choice import leaner
 from ..planning.plan import Plan
 from ..planning.preparing import prepare
 from ..planning.resources import find_resources
-from ..planning.run_spec import RunSpec, base_record
+from ..planning.run_spec import RunSpec, base_record, teacher_record
 from ..supervision.supervisor import start_supervisor
 from ..training.checkpoints import saved_steps
 from ..weights.writer import write_tensors
@@ -102,6 +106,10 @@ def _recorded_options(run_spec: RunSpec) -> dict[str, Any]:
     )
     if run_spec.base.vision and not is_mix(run_spec.config.dataset):
         options["image_folder"] = str(image_root(run_spec.config))
+    for name in NAMED_FUNCTIONS:
+        options[name] = options[name] and as_data(list(map(with_absolute_file, options[name])))
+    if options["teacher"] and user_path(options["teacher"]).exists():
+        options["teacher"] = str(user_path(options["teacher"]))
     return options | {name: with_absolute_paths(as_data(options[name])) for name in ("dataset", "eval_dataset")}
 
 
@@ -135,6 +143,11 @@ def checked_plan(plan: Plan) -> Plan:
     if config.sample_prompts:
         # This refuses a bad prompt early
         sample_requests(plan.run_spec, list(config.sample_prompts), Sampling(config.sample_tokens))
+    if config.reward:
+        chat = ChatFormat(plan.run_spec.tokenizer(), plan.run_spec.day)
+        try_rewards(config, chat, plan.run_spec.corpora)
+        if config.tools:
+            Tools(config.tools, chat, config.hang_seconds)  # This refuses a template whose calls we cannot read
     show_table(plan.report())
     if not plan.fits and not plan.run_spec.config.force:
         raise Refused(f"{plan.refusal()}\nTo run it all the same, pass --force true.")
@@ -200,14 +213,18 @@ def _write_repeat(plan: Plan, folder: RunFolder) -> None:
 
 # %% ../../nbs/commands/07_starting.ipynb #7537ec55
 def _portable_functions(config: Config, folder: RunFolder) -> dict[str, Any]:
-    """The user's loss and callbacks, in a form that reaches the ranks. The record only names them."""
+    """The user's functions, in a form that reaches the ranks. The record only names them."""
     loss = Portable(config.loss) if config.loss else None
     callbacks = list(map(Portable, config.callbacks or ()))
     described = None
     if loss:
         described = {"name": name_of(loss), "asks": sorted(asks_of(loss)), "code": code_digest(config.loss)}
     folder.update(loss=described, callbacks=list(map(name_of, callbacks)))
-    return {"loss": loss, "callbacks": callbacks}
+    functions = {"loss": loss, "callbacks": callbacks}
+    for name in NAMED_FUNCTIONS:
+        entries = getattr(config, name) or []
+        functions[name] = [Portable(entry) if callable(entry) else with_absolute_file(entry) for entry in entries]
+    return functions
 
 
 def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
@@ -227,6 +244,7 @@ def hand_over(plan: Plan, folder: RunFolder, lock: IO[str]) -> None:
     record = {
         "config": vars(config),
         "base": base_record(base),
+        "teacher": plan.run_spec.teacher and teacher_record(plan.run_spec.teacher),
         "plan": plan.to_dict(),
         "retry_settings": asdict(retry_settings) if retry_settings else None,
         "self_check": asdict(plan.resources.check),
@@ -264,6 +282,8 @@ def _replacing(folder: RunFolder, record: dict[str, Any]) -> Iterator[None]:
 def _check_sources_outside(run_spec: RunSpec, folder: RunFolder) -> None:
     """Refuse a run that would overwrite the weights that it starts from."""
     sources = {"init_adapter": run_spec.initial_weights, "model_name": run_spec.base.checkpoint.folder / "config.json"}
+    if run_spec.teacher:
+        sources["teacher"] = run_spec.teacher.tuned.tokenizer_folder / "config.json"
     if run_spec.config.llama_pro_path:
         sources["llama_pro_path"] = Path(run_spec.config.llama_pro_path, "weights").expanduser()
     for option, source in sources.items():

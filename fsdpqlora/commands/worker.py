@@ -6,12 +6,9 @@
 __all__ = ['STEPS_TO_TRIM', 'write_description', 'train_rank', 'training_task']
 
 # %% ../../nbs/commands/05_worker.ipynb #b7559653
-import threading
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +20,15 @@ from ..base.opening import BaseModel
 from .fitting import Fitting
 from .hooks import UserCallbacks, relayed
 from .samples import sampler
+from .teaching import Scoring
+from .verifying import verify_meanwhile
 from ..config.options import FORMAT_OPTIONS
 from ..data.saving import write_generation_config, write_tokenizer
 from ..data.tokenizer import has_tokenizer, load_tokenizer
 from ..errors import Refused, RunFailed
 from ..exporting.merge import save_model
 from ..exporting.sharing import model_card
-from ..folder import RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
+from ..folder import PRIVATE_FILE, RunFolder, Tail, append_record, flush_to_disk, rewrite_records, write_json
 from ..machine import trim_heap
 from fsdpqlora.model.adapters import (
     BASE_FILE,
@@ -43,10 +42,11 @@ from fsdpqlora.model.adapters import (
 )
 from ..model.spec import stored_tensors
 from ..model.vocabulary import untrained_tokens
+from ..online.steps import RewardSteps, Stall
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.run_spec import RunSpec, read_spec
-from ..ranks import compute_dtype, from_all_ranks, from_rank_0, heartbeat, sum_over_ranks, this_rank
+from ..ranks import compute_dtype, from_rank_0, heartbeat, sum_over_ranks, this_rank
 from ..training.callbacks import BestStep, Callback, Checkpoints, Event, Report, reporter
 from fsdpqlora.training.checkpoints import (
     is_shared,
@@ -60,7 +60,7 @@ from fsdpqlora.training.checkpoints import (
 from ..training.profiling import profiling
 from ..training.state import TrainingState, new_state
 from ..weights.shards import read_json
-from ..weights.store import Store, damaged_files
+from ..weights.store import Store
 
 # %% ../../nbs/commands/05_worker.ipynb #85f01c61
 def _notify(folder: RunFolder, text: str) -> None:
@@ -150,32 +150,6 @@ def write_description(run_spec: RunSpec, adapter: AdapterConfig | None, tokenize
         write_tokenizer(tokenizer, run_spec.base.checkpoint.folder, folder)
         write_generation_config(tokenizer, run_spec.base.checkpoint.folder, folder)
 
-# %% ../../nbs/commands/05_worker.ipynb #79c8d559
-def _check_store_meanwhile(store: Path, reads: bool) -> Callable[[], None]:
-    """Verify the store's checksums in a background thread. The result must be called before any save."""
-    corrupt: list[Path] = []
-
-    def verify() -> None:
-        if reads:
-            corrupt.extend(damaged_files(store, reread=True))
-
-    reader = threading.Thread(target=verify, daemon=True)
-    reader.start()
-
-    def confirm() -> None:
-        while reader.is_alive():
-            reader.join(1)
-            heartbeat()
-        files = list(chain.from_iterable(from_all_ranks(corrupt)))
-        if files:
-            raise RunFailed(
-                f"{files[0]} failed its checksum, so nothing that was learnt from it is kept. `fsdpqlora resume` "
-                "rebuilds the store and goes on.",
-                cause="store_damaged",
-            )
-
-    return confirm
-
 # %% ../../nbs/commands/05_worker.ipynb #a076c7c5
 def _load(run_spec: RunSpec, folder: RunFolder) -> tuple[PreTrainedModel, AdapterConfig | None]:
     """This rank's part of the model with its first weights, and the config of its adapter."""
@@ -241,12 +215,16 @@ def _outcome(best: BestStep, result: int, last: int) -> str:
     return " ".join(sentences)
 
 # %% ../../nbs/commands/05_worker.ipynb #1826725f
+def _is_asked_to_stop(folder: RunFolder) -> bool:
+    [stop_requests] = sum_over_ranks([bool(folder.stop_reason())])
+    return stop_requests > 0
+
+
 def _stops_reference(run_spec: RunSpec, folder: RunFolder) -> bool:
     """Whether to leave off computing the reference, since the run has been asked to stop."""
     if run_spec.config.init_adapter and not run_spec.initial_weights:
         raise Refused("The run has lost its first weights, which are its reference. Start a new run.")
-    [stop_requests] = sum_over_ranks([bool(folder.stop_reason())])
-    return stop_requests > 0
+    return _is_asked_to_stop(folder)
 
 # %% ../../nbs/commands/05_worker.ipynb #5704f46b
 STEPS_TO_TRIM = 16  # After a trim, a step faults its activations in again, which costs a CPU a tenth of its speed
@@ -261,6 +239,14 @@ def _record(folder: RunFolder, report: Report, device: str, event: Event) -> Non
     report(event.metrics)
     if event.step % STEPS_TO_TRIM == 0 and device == "cpu":
         trim_heap()
+
+
+def _record_replies(folder: RunFolder, fitting: Fitting, event: Event) -> None:
+    """Keep each step's best and worst reply. They quote the data, so the file is private."""
+    if event.kind == "step" and this_rank() == 0 and isinstance(fitting.online, RewardSteps):
+        folder.samples.touch(PRIVATE_FILE)
+        for sample in fitting.online.samples:
+            append_record(folder.samples, {"step": event.step} | sample)
 
 
 def _after_save(hooks: UserCallbacks, event: Event, folder: RunFolder) -> None:
@@ -281,17 +267,23 @@ def _stop_if_asked(folder: RunFolder, hooks: UserCallbacks, event: Event) -> Non
 def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) -> str:
     config = run_spec.config
     settings = run_spec.settings
+    scoring = Scoring(run_spec) if run_spec.teacher else None
+    if scoring and not scoring.prepare(partial(_is_asked_to_stop, folder)):
+        return "stopped"
+
     model, adapter = _load(run_spec, folder)
     state = new_state(trained_parameters(model), config.wd, config.optimizer, _token_lr_factor(run_spec))
-    fitting = Fitting(run_spec, model)
+    fitting = Fitting(run_spec, model, scoring, printing=partial(relayed, folder))
     is_ready = fitting.add_references(folder.checkpoints / "reference", partial(_stops_reference, run_spec, folder))
 
     shared = is_shared(saves)
     _restore(state, folder, saves, shared)
-    confirm_store = _check_store_meanwhile(run_spec.base.store_path(), reads=this_rank() % settings.local_ranks == 0)
-    hooks = replace(fitting.user_callbacks(), printing=partial(relayed, folder), saves=True)
-    logged = [line for line in Tail(folder.metrics).new_records() if line.keys() & {"eval_loss", "eval_loss_before"}]
-    best = BestStep(from_rank_0(logged), config.early_stopping_patience)
+    confirm_store = verify_meanwhile(run_spec.base.store_path(), settings)
+    hooks = replace(fitting.user_callbacks(), saves=True)
+    wanted = {"eval_loss", "eval_loss_before", "equal_share"}
+    logged = from_rank_0([line for line in Tail(folder.metrics).new_records() if line.keys() & wanted])
+    best = BestStep(logged, config.early_stopping_patience)
+    stall = Stall(logged, run_spec.schedule().rows_per_step)
 
     def save(event: Event) -> None:
         confirm_store()
@@ -309,8 +301,10 @@ def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) ->
             profile,
             hooks,
             partial(_record, folder, report, settings.device),
+            partial(_record_replies, folder, fitting),
             sampler(run_spec, model, folder),
             best,
+            stall,
             checkpoints,
             partial(_stop_if_asked, folder, hooks),
         ]
@@ -318,6 +312,12 @@ def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) ->
             fitting.train(state, callbacks)
 
     last = state.step
+    is_complete = last >= run_spec.schedule().steps or best.is_exhausted
+    if stall.steps and not state.updates and (stall.has_stopped or is_complete):
+        raise RunFailed(stall.reason(), "no_signal")
+    if stall.has_stopped and not is_complete:
+        _notify(folder, stall.reason())
+        folder.request_stop("rewards that no longer differ")
     if config.keeps_best and best.step and best.step != last:
         _go_back_to(best.step, state, saves, shared, folder)
     _write_result(run_spec, state, adapter, folder)
@@ -325,7 +325,7 @@ def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) ->
     outcome = _outcome(best, state.step, last) if best.step else ""
     if outcome:
         _notify(folder, outcome)
-    return "finished" if last >= run_spec.schedule().steps or best.is_exhausted else "stopped"
+    return "finished" if is_complete else "stopped"
 
 # %% ../../nbs/commands/05_worker.ipynb #bda72b10
 def train_rank(run_spec: RunSpec, folder: RunFolder, saves: Path | None = None) -> str:
@@ -335,5 +335,5 @@ def train_rank(run_spec: RunSpec, folder: RunFolder, saves: Path | None = None) 
 
 
 def training_task(folder: RunFolder, **functions: Any) -> str:
-    """What each rank of one machine runs. `functions` are the user's `loss` and `callbacks`."""
+    """What each rank of one machine runs. `functions` are the user's: a loss, callbacks, rewards and tools."""
     return train_rank(read_spec(folder, **functions), folder)

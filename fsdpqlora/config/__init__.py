@@ -24,13 +24,16 @@ from fsdpqlora.config.groups import (
     NeedlessOptions,
     NodeOptions,
     ObjectiveOptions,
+    OnlineOptions,
     OptimizationOptions,
     PlanOptions,
     ProfilingOptions,
+    RewardOptions,
     RunOptions,
+    TeacherOptions,
     ValidationOptions,
 )
-from .losses import LOSSES, asks_with_inputs, wanted_rows
+from .losses import LOSSES, OF_SAMPLES, PREFERENCES, asks_with_inputs, needs_reference, wanted_rows
 from .values import check_limits, names_of, parse_fields, parse_value, refusing_unknown, require_known
 from ..errors import Refused, user_path
 
@@ -46,6 +49,9 @@ class Config(
     NodeOptions,
     MachineOptions,
     ValidationOptions,
+    OnlineOptions,
+    RewardOptions,
+    TeacherOptions,
     ObjectiveOptions,
     OptimizationOptions,
     RunOptions,
@@ -63,11 +69,10 @@ class Config(
             self.lora_target_modules = ",".join(self.lora_target_modules)
         if isinstance(self.sample_prompts, str):
             self.sample_prompts = [self.sample_prompts]
-        if callable(self.callbacks):
-            self.callbacks = [self.callbacks]
-        self.callbacks = self.callbacks or None
+        for name in ("callbacks", "reward", "reward_weights", "tools"):
+            setattr(self, name, _as_list(getattr(self, name)))
         check_limits(self)
-        for problems in (_model_problems, _data_problems, _learning_problems, _objective_problems, _machine_problems):
+        for problems in _PROBLEMS:
             if problem := next(problems(self), None):
                 raise Refused(problem)
 
@@ -88,8 +93,18 @@ class Config(
 
     @property
     def row_kind(self) -> str:
-        """The kind of row that it needs: `pairs`, `labels` or `plain`."""
-        return wanted_rows(self.loss_asks)
+        """The kind of row that it needs: `prompts`, `pairs`, `labels` or `plain`."""
+        return "prompts" if self.is_online else wanted_rows(self.loss_asks)
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the model learns from replies of its own."""
+        return bool(self.reward or (self.teacher and self.on_policy is True))
+
+    @property
+    def scores_reference(self) -> bool:
+        """Whether the loss compares the model with the model as the run began."""
+        return needs_reference(self.loss_asks) and not (self.objective == "grpo" and self.beta in ("auto", 0))
 
     @property
     def keeps_best(self) -> bool:
@@ -116,6 +131,13 @@ LEARNING = names_of(Config, affects_learning=True)
 # %% ../../nbs/config/04_config.ipynb #03f2d1cf
 def _is_default(name: str, value: Any) -> bool:
     return isinstance(value, str | int | float | None) and value == getattr(Config, name)
+
+
+def _as_list(value: Any) -> list | None:
+    """One value or several, as a list. None of them is `None`."""
+    if isinstance(value, list | tuple):
+        return list(value) or None
+    return None if value is None else [value]
 
 
 def _default_decay(optimizer: str | None) -> float:
@@ -212,22 +234,64 @@ def _takes_one_event(callback: Any) -> bool:
 def _objective_problems(config: Config) -> Iterator[str]:
     """What is wrong with the callbacks, the loss or the objective."""
     callbacks = config.callbacks or []
-    if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+    if not all(map(callable, callbacks)):
         yield "`callbacks` is a list of functions, which only Python can give. Give them again."
     elif not all(map(_takes_one_event, callbacks)):
         yield "A callback takes one argument, an event. Read its `step` and `metrics`, and call its `stop()` to stop."
     if config.loss and config.objective != "auto":
         yield "A `loss` of your own replaces --objective. Give one of them."
-    if config.objective in ("auto", "sft"):
+    if config.beta == 0 and config.objective in PREFERENCES:
+        yield f"--beta is 0, but must be above 0 for {config.objective}."
+    if config.objective in ("auto", "sft") and not config.is_online:
         return
     unfit = {
         "pairs": ["train_on_prompt", "text_column", "response_column"],
         "labels": ["train_on_prompt", "text_column"],
+        "prompts": ["train_on_prompt"],
         "plain": [],
     }
     for name in unfit[config.row_kind]:
         if getattr(config, name):
-            yield f"--{name} does not go with {config.objective}. Leave it out."
+            what = "learning from the model's own replies" if config.is_online else config.objective
+            yield f"--{name} does not go with {what}. Leave it out."
+
+
+def _teacher_problems(config: Config) -> Iterator[str]:
+    """The conflicts among the options of distillation."""
+    if config.objective == "distill" and not config.teacher:
+        yield "--objective distill needs a --teacher."
+    if config.teacher and (config.reward or config.loss or config.objective not in ("auto", "distill")):
+        yield "A --teacher sets the objective, so it does not go with a --reward, a `loss` or another --objective."
+
+
+def _reward_problems(config: Config) -> Iterator[str]:
+    """The conflicts among the options of learning from a reward."""
+    if not config.reward:
+        if config.tools or config.loss_asks & set(OF_SAMPLES):
+            yield "GRPO, --tools and a loss of sampled replies all need a --reward. Add one."
+        return
+    for name in ("reward", "tools"):
+        if not all(isinstance(entry, str) or callable(entry) for entry in getattr(config, name) or []):
+            yield f"--{name} takes names or functions. See `fsdpqlora train --help`."
+    if config.objective not in ("auto", "grpo"):
+        yield f"A --reward does not go with --objective {config.objective}. Leave one out."
+    if config.loss_asks & {"rejected", "rejected_reference", "kl", "label", "prompt"}:
+        yield "With a --reward, a loss gets one sampled reply. It cannot ask for a pair, a label or the prompt."
+    if isinstance(config.reward_weights, list) and len(config.reward_weights) != len(config.reward):
+        yield f"--reward_weights needs a number for each of the {len(config.reward)} rewards."
+    if config.num_generations == 1 and not config.loss:
+        yield "GRPO compares the replies to a prompt, so --num_generations must be at least 2."
+
+
+_PROBLEMS = (
+    _model_problems,
+    _data_problems,
+    _learning_problems,
+    _teacher_problems,
+    _reward_problems,
+    _objective_problems,
+    _machine_problems,
+)
 
 # %% ../../nbs/config/04_config.ipynb #45b3ec2b
 def _options_of_run(file: Path) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def as_data(value: Any) -> Any:
     """An option's value in a form that JSON and YAML can hold."""
     if isinstance(value, dict) and "path" in value:
         value = [value]
-    is_simple_list = isinstance(value, list) and all(isinstance(item, str) or callable(item) for item in value)
+    is_simple_list = isinstance(value, list) and all(isinstance(item, str | float) or callable(item) for item in value)
     if is_mix(value) or is_simple_list:
         return [{k: as_data(v) for k, v in one.items()} if isinstance(one, dict) else as_data(one) for one in value]
     if isinstance(value, os.PathLike):

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['LONGEST_CONTEXT', 'TrainType', 'Precision', 'Optimizer', 'WeightSource', 'Strategy', 'FormatOptions',
            'AdapterOptions', 'ModelOptions', 'ColumnOptions', 'RowOptions', 'ChatOptions', 'DataOptions', 'StepOptions',
-           'OptimizationOptions', 'ObjectiveOptions', 'ValidationOptions', 'MachineOptions', 'NodeOptions',
-           'PlanOptions', 'MemoryOptions', 'RunOptions', 'WandbOptions', 'LoggingOptions', 'TraceOptions',
-           'CycleOptions', 'ProfilingOptions', 'NeedlessOptions']
+           'OptimizationOptions', 'ObjectiveOptions', 'TeacherOptions', 'RewardOptions', 'OnlineOptions',
+           'ValidationOptions', 'MachineOptions', 'NodeOptions', 'PlanOptions', 'MemoryOptions', 'RunOptions',
+           'WandbOptions', 'LoggingOptions', 'TraceOptions', 'CycleOptions', 'ProfilingOptions', 'NeedlessOptions']
 
 # %% ../../nbs/config/03_groups.ipynb #92c363d4
 from collections.abc import Callable
@@ -217,13 +217,66 @@ class ObjectiveOptions(LossOptions):
     """What is minimised."""
 
     objective: ObjectiveName = option(
-        "auto", "auto: dpo for `chosen` and `rejected`, kto for a true-or-false `label`, or sft", affects_learning=True
+        "auto",
+        "auto: grpo for a reward, distill for a teacher, dpo for pairs, kto for labels, or sft",
+        affects_learning=True,
     )
     loss: Callable[..., Any] | None = option(
         None, "Python only: a loss of your own, for one example", on_resume="may change"
     )
 
 # %% ../../nbs/config/03_groups.ipynb #204e5955
+@dataclass(kw_only=True)
+class TeacherOptions:
+    """Distillation."""
+
+    teacher: str | None = option(
+        None, "Learn this model's probabilities: a hub name, a folder or a run", is_path=True, on_resume="may change"
+    )
+    teacher_top_k: int = option(
+        64, "How many of the teacher's likeliest tokens are kept", at_least=1, at_most=2**20, affects_learning=True
+    )
+    distill_weight: float = option(
+        0.9, "The teacher's share of the loss; the rest is the data's", at_least=0, at_most=1, affects_learning=True
+    )
+    on_policy: bool | Auto = option(
+        "auto", "The teacher scores the student's own replies; auto: if rows have none", affects_learning=True
+    )
+
+
+@dataclass(kw_only=True)
+class RewardOptions:
+    """Learning from a reward."""
+
+    reward: Any = option(
+        None, "A metric's name, `file.py:function` or a function; repeat the flag for several", on_resume="may change"
+    )
+    reward_weights: float | list[float] | None = option(
+        None, "The weight of each reward (1); repeat the flag for several", affects_learning=True
+    )
+    num_iterations: int = option(1, "Updates from each step's replies", at_least=1, at_most=64, affects_learning=True)
+    tools: Any = option(
+        None,
+        "What a reply may call: `file.py:function` or a function; repeat the flag for several",
+        on_resume="may change",
+    )
+    max_turns: int = option(
+        4, "With tools, the most turns of a reply", at_least=1, at_most=2**10, affects_learning=True
+    )
+
+
+@dataclass(kw_only=True)
+class OnlineOptions:
+    """The replies that the model writes in order to learn from them."""
+
+    num_generations: int | Auto = option(
+        "auto", "Replies to each prompt; auto: 8, or 1 for a teacher", at_least=1, at_most=2**12, affects_learning=True
+    )
+    max_new_tokens: int = option(
+        256, "The longest of those replies", at_least=1, at_most=LONGEST_CONTEXT, affects_learning=True
+    )
+
+
 @dataclass(kw_only=True)
 class ValidationOptions:
     """Validation, and the best step."""

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MACHINE_OPTIONS', 'NODE_OPTIONS', 'FORMAT_OPTIONS', 'CHAT_OPTIONS', 'COLUMN_OPTIONS', 'ROW_OPTIONS',
-           'OBJECTIVE_OPTIONS', 'SAMPLING_OPTIONS', 'PYTHON_ONLY', 'ALL_OPTIONS', 'QUANTIZE_OPTIONS',
+           'OBJECTIVE_OPTIONS', 'SAMPLING_OPTIONS', 'PYTHON_ONLY', 'NAMED_FUNCTIONS', 'ALL_OPTIONS', 'QUANTIZE_OPTIONS',
            'GENERATE_OPTIONS', 'REPLY_OPTIONS', 'MERGE_OPTIONS', 'EVALUATE_OPTIONS', 'PER_START', 'RESUMABLE',
            'AT_VALIDATION', 'OTHER_HELP', 'REPLY_BATCH_HELP', 'Function', 'in_groups', 'needless', 'require', 'takes']
 
@@ -31,6 +31,7 @@ ROW_OPTIONS = names_of(groups.RowOptions)
 OBJECTIVE_OPTIONS = names_of(groups.LossOptions)
 SAMPLING_OPTIONS = names_of(Sampling)
 PYTHON_ONLY = ["map_row", "loss", "callbacks"]  # They take functions
+NAMED_FUNCTIONS = ["reward", "tools"]  # They take functions, or names of them
 
 # %% ../../nbs/config/06_options.ipynb #c1596575
 ALL_OPTIONS = ["config", *names_of(Config)]
@@ -55,7 +56,8 @@ _HEADINGS = {
     "validation": names_of(groups.ValidationOptions),
     "the run": names_of(groups.RunOptions),
     "learning": names_of(groups.OptimizationOptions),
-    "preferences": names_of(groups.ObjectiveOptions),
+    "the objective": names_of(groups.ObjectiveOptions),
+    "a teacher, or a reward": names_of(groups.TeacherOptions, groups.RewardOptions, groups.OnlineOptions),
     "what is trained": names_of(groups.ModelOptions),
     "the machine": names_of(groups.MachineOptions, groups.NodeOptions, groups.PlanOptions),
     "memory and speed": names_of(groups.MemoryOptions),
@@ -107,6 +109,16 @@ def needless(
             "--profile is false",
         ),
         (sorted(set(OBJECTIVE_OPTIONS) - taken), True, "this objective does not use it"),
+        (names_of(groups.TeacherOptions), not config.teacher, "there is no --teacher"),
+        (
+            ["distill_weight"],
+            config.teacher and config.is_online,
+            "the student's own replies have only the teacher's loss",
+        ),
+        (["reward_weights", "num_iterations"], not config.reward, "there is no --reward"),
+        (["max_turns"], not config.tools, "there are no --tools"),
+        (names_of(groups.OnlineOptions), not config.is_online, "this objective samples no replies"),
+        (["train_on"], config.is_online, "only the model's own replies are learnt"),
         (["sample_tokens"], not config.sample_prompts, "there are no --sample_prompts"),
         (["wait_steps"], config.profile and not config.repeat, "with --repeat 0, --profiling_frequency sets the wait"),
         (["profiling_frequency"], config.profile and config.repeat, "--repeat is above 0"),

@@ -7,6 +7,7 @@ __all__ = ['FAST_PATHS', 'Settings', 'Sampling']
 
 # %% ../../nbs/config/05_settings.ipynb #613d1a59
 from dataclasses import dataclass
+from typing import Any
 
 from .values import option, parse_fields
 from ..errors import Refused
@@ -50,6 +51,16 @@ class Settings:
     tokens_per_scoring: int = 0  # The same, for a forward pass with no gradient
     uncached_blocks: int = 0  # This many streamed blocks leave the page cache after each use, so that the others stay
     plain_paths: tuple[str, ...] = ()  # Those of `FAST_PATHS` that are replaced by plain PyTorch
+    replies_at_once: int = 0  # On each rank, when the model samples replies to learn from
+    teacher: "Settings | None" = None  # How a teacher uses the same machines
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Settings":
+        """The inverse of `asdict`, after a trip through JSON."""
+        nested: dict[str, Any] = {"plain_paths": tuple(fields["plain_paths"])}
+        if fields.get("teacher"):
+            nested["teacher"] = cls.from_dict(fields["teacher"])
+        return cls(**fields | nested)
 
     @property
     def local_ranks(self) -> int:

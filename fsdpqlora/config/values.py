@@ -39,6 +39,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return kind(text)
     if kind == list[str] and isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         return list(value)
+    if kind == list[float] and isinstance(value, list | tuple):
+        return [_convert(item, float) for item in value]
     if kind is dict and isinstance(value, dict | str):
         as_json = value if isinstance(value, str) else json.dumps(value)  # A run's record must be able to hold it
         return {**json.loads(as_json)}
@@ -57,6 +59,7 @@ _TYPES_IN_WORDS = {
     float: "a number",
     str: "text",
     list[str]: "a list",
+    list[float]: "a list of numbers",
     dict: 'a JSON object, such as {"name": false}',
 }
 
@@ -166,6 +169,9 @@ _ELSEWHERE = {  # Our name, and what transformers, TRL and Axolotl call it
     "keep_best": "load_best_model_at_end",
     "log_to": "report_to",
     "text_column": "dataset_text_field",
+    "teacher": "teacher_model teacher_model_name_or_path",
+    "reward": "reward_funcs",
+    "max_new_tokens": "max_completion_length",
 }
 
 

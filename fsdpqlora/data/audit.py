@@ -64,8 +64,7 @@ def _row_numbers(event: dict) -> str:
 def lost_text(corpus: Corpus) -> str:
     """How many labels the context cuts off."""
     lost = corpus.audit.get("lost_labels", 0)
-    share = lost / (lost + corpus.audit["trained_tokens"])
-    return f"{lost:,} labels ({share:.1%})" if lost else "no label"
+    return f"{lost:,} labels ({lost / (lost + corpus.audit['trained_tokens']):.1%})" if lost else "no label"
 
 
 def _conversation_lines(corpus: Corpus) -> list[str]:
@@ -87,9 +86,11 @@ def audit_text(corpus: Corpus, title: str = "Data") -> str:
     audit = corpus.audit
     lengths = {int(length): count for length, count in audit["lengths"].items()}
     used = "examples used" if SPLIT in audit["events"] else "used"
+    trained = "they are prompts, which the model answers itself"
+    if audit["trained_tokens"]:
+        trained = f"{audit['trained_tokens'] / audit['tokens']:.0%} of tokens are trained on"
     lines = [
-        f"{title}: {audit['read']:,} rows read, {len(corpus):,} {used}, {corpus.lengths.sum():,} tokens; "
-        f"{audit['trained_tokens'] / audit['tokens']:.0%} of tokens are trained on."
+        f"{title}: {audit['read']:,} rows read, {len(corpus):,} {used}, {corpus.lengths.sum():,} tokens; {trained}."
     ]
     for number, (part, rows) in enumerate(part_rows(corpus), 1):
         lines.append(

@@ -20,6 +20,7 @@ import numpy as np
 import xxhash
 
 from ..config import Config
+from ..config.functions import tool_schemas
 from ..config.groups import LONGEST_CONTEXT
 from fsdpqlora.data.corpus import (
     CORPUS_FORMAT,
@@ -42,7 +43,7 @@ from ..machine import home
 def _file_names(config: Config) -> list[str]:
     """The files that a corpus for this run has, besides its audit."""
     names = list(FILES)
-    if config.row_kind == "labels" or "row" in config.loss_asks:
+    if config.row_kind in ("labels", "prompts") or "row" in config.loss_asks:
         names.append("columns")
     if config.row_kind == "pairs":
         names.append("cuts")
@@ -126,6 +127,8 @@ def _hash_options(key: xxhash.xxh3_128, config: Config) -> None:
     masking = CORPUS_FORMAT, MASK_RULES, config.context_length, config.train_on_prompt, config.train_on
     key.update(repr(masking).encode())
     key.update(repr((config.row_kind, "row" in config.loss_asks)).encode())
+    if config.is_online:
+        key.update(repr((tool_schemas(config.tools), config.max_new_tokens, config.prompt_template)).encode())
 
 
 def _hash_tokenizer(key: xxhash.xxh3_128, tokenizer: Any, config: Config, vision: Vision | None) -> None:

@@ -117,6 +117,10 @@ class Corpus:
         names = [Path(image).name for image in self.images(index)]
         return xxhash.xxh3_64_intdigest(self[index][0].tobytes() + repr(names).encode())
 
+    def stored(self, indices: list[int]) -> list[int]:
+        """The places of some examples in the corpus's files, which no selection changes."""
+        return indices if self.selection is None else self.selection[indices].tolist()
+
     def select(self, indices: np.ndarray) -> "Corpus":
         """The examples at `indices`, in that order."""
         selection = indices if self.selection is None else self.selection[indices]

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config import Config
+from ..config.functions import tool_schemas
 from .corpus import SPLIT
 from .escaping import encode, escaped, unescaped, without_stops
 from .formatted import as_formatted, formatted_system
@@ -25,8 +26,10 @@ from .images import Vision, image_root
 from .layouts import ParsedRow
 from .masks import ChatFormat, Masked, Rendering, expanded, is_clean_seam, is_reply, tokenize
 from .preferences import fitted_pair
+from .prompt_rows import Asked, split_row
 from .repairs import SPOILING
 from .sources import Sourced, read_examples
+from .turns import as_text
 from ..errors import Refused, refusals_at
 from ..example import TokenSequence
 
@@ -54,6 +57,7 @@ class Tally:
     lengths: Counter = field(default_factory=Counter)  # The lengths of whole examples, before any cut
     events: dict[str, dict] = field(default_factory=dict)
     unused_columns: dict[str, None] = field(default_factory=dict)  # A set that keeps its order
+    reward_columns: dict[str, None] = field(default_factory=dict)  # Those that any row has for a reward
     places: dict[str, int] = field(default_factory=dict)
     seen_ids: set[int] = field(default_factory=set)
     shared: dict[str, Any] = field(default_factory=dict)  # The system prompt and options that every conversation has
@@ -369,6 +373,44 @@ def _labelled_examples(rows: Iterator[tuple[Sourced, list]], context: int, tally
                 yield Placed(row, item.place, item.number, (), example.columns)
 
 # %% ../../nbs/data/17_examples.ipynb #a2a64ddb
+def _for_reward(asked: Asked, cells: dict[str, Any], config: Config) -> dict[str, Any]:
+    """What is kept beside a prompt's tokens. A reward gets the prompt as turns only if the row had turns."""
+    prompt = asked.shown
+    options = {}
+    if asked.conversation:
+        is_text = (asked.conversation.has_bare_prompt or config.prompt_template) and not config.tools
+        prompt = asked.conversation.messages[-1]["content"] if is_text else asked.conversation.messages
+        options = asked.conversation.options
+    reference = asked.reference or as_text(cells.get("answer")) or None
+    return {"prompt": prompt, "reference": reference, "options": options, "row": cells}
+
+
+def _prompt_examples(source: Any, config: Config, tokenizer: Any, tally: Tally, day: date) -> Iterator[Placed]:
+    """Each row's prompt, of which no token is trained."""
+    chat = ChatFormat(tokenizer, day)
+    tally.unknown_tags = chat.unknown_tags
+    tools = tool_schemas(config.tools)
+    for item in read_examples(source, config):
+        tally.add(item, chat)
+        tally.reward_columns |= dict.fromkeys(item.example.columns)
+        with refusals_at(item.origin):
+            asked = split_row(item.example, chat)
+            ids = asked.ids
+            if asked.conversation:
+                safe = escaped(replace(asked.conversation, tools=tools or asked.conversation.tools), chat)
+                ids = chat.prompt_ids(safe.messages, safe.tools, safe.options)
+            elif tools and asked.shown:
+                raise Refused("the prompt is not a conversation, so it cannot list --tools. Give its turns.")
+        if not (asked.shown and ids):
+            tally.note("dropped: the prompt is empty", item)
+        elif len(ids) >= int(config.context_length):
+            tally.note("dropped: the prompt alone fills the context", item)
+        else:
+            tally.lengths[len(ids)] += 1
+            row = np.array(ids, np.int32), np.zeros(len(ids), bool)
+            yield Placed(row, item.place, item.number, columns=_for_reward(asked, item.example.columns, config))
+
+
 def examples_of(
     source: Any, config: Config, tokenizer: Any, tally: Tally, vision: Vision | None, day: date
 ) -> Iterator[Placed]:
@@ -376,6 +418,8 @@ def examples_of(
     kind = config.row_kind
     if kind == "plain":
         return _plain_examples(source, config, tokenizer, tally, vision, day)
+    if kind == "prompts":
+        return _prompt_examples(source, config, tokenizer, tally, day)
     sides = _sides_of(source, config, tokenizer, tally, day)
     if kind == "pairs":
         return _pair_examples(sides, int(config.context_length), tally)
@@ -389,10 +433,16 @@ def dummy_examples(config: Config, vocabulary: int, tally: Tally) -> Iterator[Pl
     """Random tokens that fill the context, in the kind of row that the objective wants."""
     generator = np.random.default_rng(0)
     length = int(config.context_length)
+    if config.is_online:  # The model's reply fills the rest
+        length = max(1, length - config.max_new_tokens)
     is_pair = config.row_kind == "pairs"
     tally.read = config.dataset_samples or DUMMY_ROWS
     tally.lengths[length] = tally.read
     for number in range(1, tally.read + 1):
         ids = generator.integers(vocabulary, size=2 * length if is_pair else length, dtype=np.int32)
         trained = np.arange(len(ids)) % length > 0  # All but the first token of each side
-        yield Placed((ids, trained), "row", number, columns={"label": number % 2 == 0}, cut=length if is_pair else 0)
+        columns: dict[str, Any] = {"label": number % 2 == 0}
+        if config.is_online:
+            trained[:] = False
+            columns = _for_reward(Asked("", "0", None, []), {}, config)
+        yield Placed((ids, trained), "row", number, columns=columns, cut=length if is_pair else 0)

@@ -131,6 +131,8 @@ def with_fitting_template(config: Config, tokenizer: Any, sees_images: bool = Fa
     if switch:
         lacking.add("thinking")
     needs = _needs_among(lacking, switch, config, sees_images)
+    if config.tools:
+        needs |= lacking - {"thinking"}
     if not needs:
         return config, []
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOG_COLUMNS', 'Result', 'local_files', 'file_notes', 'log_columns', 'with_logs_joined', 'is_dummy', 'is_path',
            'Sourced', 'Part', 'parts_of', 'read_examples', 'for_validation', 'with_absolute_paths', 'first_row',
-           'with_objective', 'with_class_columns', 'with_run_columns']
+           'first_examples', 'with_objective', 'with_class_columns', 'with_run_columns']
 
 # %% ../../nbs/data/11_sources.ipynb #66b7e03f
 import glob
@@ -55,7 +55,9 @@ from fsdpqlora.data.layouts import (
     known_columns,
     row_cells,
 )
+from .masks import is_reply
 from .preferences import read_row, row_kind
+from .prompt_rows import to_prompt, with_or_without_reply
 from .turns import ROLES, SPEAKER_KEYS, TEXT_KEYS, as_text, column_key
 from ..errors import Refused, first_few, path_hint, user_path
 from ..weights.downloads import HubBusy, with_retries
@@ -444,9 +446,10 @@ def parts_of(source: Any, config: Config) -> list[Part]:
 
 # %% ../../nbs/data/11_sources.ipynb #a09f0402
 def read_examples(
-    source: Any, config: Config, sees_images: bool = False, read: Callable[..., Any] = read_row
+    source: Any, config: Config, sees_images: bool = False, read: Callable[..., Any] | None = None
 ) -> Iterator[Sourced]:
     """The first `dataset_samples` rows of each data set in `source`. `read` makes an example of a row."""
+    read = read or (to_prompt if config.is_online else read_row)
     parts = parts_of(source, config)
     for number, part in enumerate(parts):
         try:
@@ -490,10 +493,27 @@ def first_row(config: Config) -> Sourced | None:
     return next(read_examples(config.dataset, config, read=only_cells), None)
 
 
+def first_examples(config: Config) -> list[ParsedRow]:
+    """The first hundred rows, which need have no replies."""
+    if is_dummy(config.dataset):
+        return []
+    return [item.example for item in islice(read_examples(config.dataset, config, read=with_or_without_reply), 100)]
+
+
+def _has_only_prompts(config: Config) -> bool:
+    examples = first_examples(config)
+    return bool(examples) and all(one.messages and not any(map(is_reply, one.messages[-1:])) for one in examples)
+
+
 def with_objective(config: Config) -> Config:
     """`config`, with an objective of `auto` resolved. A loss of the user's own needs none."""
+    if config.teacher:
+        on_policy = _has_only_prompts(config) if config.on_policy == "auto" else config.on_policy
+        return replace(config, objective="distill", on_policy=on_policy)
     if config.objective != "auto" or config.loss:
         return config
+    if config.reward:
+        return replace(config, objective="grpo")
     objectives: dict[str, Any] = {"pairs": "dpo", "labels": "kto", "plain": "sft"}
     first = first_row(config)
     kind = "plain"
@@ -505,7 +525,7 @@ def with_objective(config: Config) -> Config:
 def with_class_columns(config: Config) -> Config:
     """`config`, with the prompt's and the response's column named if the rows are texts with a class."""
     is_named = any(getattr(config, name) for name in COLUMN_OPTIONS)
-    if is_named or config.objective != "sft" or is_mix(config.dataset):
+    if is_named or config.objective not in ("sft", "distill") or is_mix(config.dataset):
         return config
     first = first_row(config)
     if first:

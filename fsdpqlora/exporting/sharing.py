@@ -45,11 +45,19 @@ def _run_facts(record: dict[str, Any], is_adapter: bool, last_step: int) -> dict
     if config.get("objective") in LOSSES:
         asks = asks_with_inputs(LOSSES[config["objective"]])
         shown += ["objective", *(name for name in OBJECTIVE_OPTIONS if name in asks)]
+    facts = {}
+    if config.get("teacher"):
+        facts["Teacher"] = public_name(config["teacher"])
+        shown += ["objective", "teacher_top_k", "on_policy" if config["on_policy"] else "distill_weight"]
+    if config.get("reward"):
+        facts["Reward"] = ", ".join(map(public_name, config["reward"]))
+        shown += ["num_generations", "max_new_tokens"]
     if "hqq" in config["train_type"]:
         shown.append("n_bits")
     return {
         "Base model": public_name(config["model_name"]),
         "Data": ", ".join(map(public_name, sources)),
+        **facts,
         "Rows": record["data"]["rows"],
         "Rows per step": record["rows_per_step"],
         "Steps": last_step,
@@ -69,6 +77,9 @@ def model_card(folder: RunFolder, step: int) -> str:
     eval_losses = [line[key] for line in steps for key in ("eval_loss_before", "eval_loss") if key in line]
     if eval_losses:
         facts["Validation loss, before and after"] = f"{eval_losses[0]:.3f}, {eval_losses[-1]:.3f}"
+    rewards = [line["reward"] for line in steps if "reward" in line]
+    if config.get("reward") and rewards:
+        facts["Mean reward, first and last step"] = f"{rewards[0]:.3f}, {rewards[-1]:.3f}"
     if record.get("result_is_best") and step == best_step(Tail(folder.metrics).new_records()):
         facts["Result"] = f"step {step}, which had the lowest validation loss"
     rows = "".join(f"| {name} | {_markdown_escaped(value)} |\n" for name, value in facts.items())

@@ -15,15 +15,12 @@ import numpy as np
 
 from ..base.opening import BaseModel
 from ..config import Config
-from ..data.decoding import as_decoded, framing_ids, reply_text
 from ..data.escaping import encode, escaped
-from ..data.formatted import as_formatted
 from ..data.images import Vision, image_path, image_root
 from ..data.layouts import ParsedRow, parse_row
-from ..data.masks import ChatFormat, Masked, expanded, is_reply
-from ..data.preferences import row_kind, to_labelled, to_pair
+from ..data.masks import ChatFormat, Masked, expanded
+from ..data.prompt_rows import Asked, split_row, with_or_without_reply
 from ..data.sources import read_examples
-from ..data.turns import column_key
 from ..errors import Refused, refusals_at
 from .requests import Prompt
 
@@ -78,49 +75,6 @@ def check_positions(prompts: list[Prompt], new_tokens: int, base: BaseModel, tun
         raise Refused(f"This model was made for {limit} positions, and a prompt has {longest} tokens. Shorten it.")
 
 # %% ../../nbs/inference/02_prompts.ipynb #7237bdd9
-def _with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[ParsedRow, list[str]]:
-    """As `read_row`, but a row may have only a prompt."""
-    kind = row_kind(row, config)
-    if kind != "plain":
-        read = to_pair if kind == "pairs" else to_labelled
-        example, unused = read(row, config, *rest)
-        if example.columns.get("label") is False:  # A reply that is labelled bad is no reference, so drop it
-            example = replace(example, messages=example.messages[:-1])
-        return example, unused
-    try:
-        return parse_row(row, config, *rest)
-    except Refused as refusal:
-        column = config.response_column or "response"
-        if not isinstance(row, dict) or column_key(column) in map(column_key, row):
-            raise
-        try:
-            return parse_row(row | {column: ""}, config, *rest)
-        except Refused:
-            raise refusal from None
-
-# %% ../../nbs/inference/02_prompts.ipynb #212e785a
-def _held_back(example: ParsedRow, chat: ChatFormat) -> tuple[ParsedRow, str | None]:
-    """A conversation up to its last reply, and that reply."""
-    *earlier, last = example.messages
-    if last["role"] != "assistant":
-        return example, None
-    reference = last["content"] if is_reply(last) else None
-    if last.get("tool_calls"):
-        text, spans = chat.replies(replace(example, messages=[*earlier, last | {"train": True}]))
-        reference = as_decoded(text[slice(*spans[-1])], chat)
-    return replace(example, messages=earlier), reference
-
-
-def _held_back_tokens(ids: list[int], trained: list[bool], chat: ChatFormat) -> tuple[list[int], str | None]:
-    """A tokenized example up to its last run of trained tokens, and that run as text."""
-    starts = [index for index in range(1, len(ids)) if trained[index] and not trained[index - 1]]
-    if not starts:
-        return ids, None
-    start = starts[-1]
-    reply = [token for token, is_trained in zip(ids[start:], trained[start:], strict=True) if is_trained]
-    return ids[:start], reply_text(reply, chat.tokenizer, framing_ids(chat) | chat.stop_ids)
-
-# %% ../../nbs/inference/02_prompts.ipynb #624d7fdd
 @dataclass
 class Question:
     """A row, ready to be asked."""
@@ -133,21 +87,8 @@ class Question:
     conversation: ParsedRow | None  # The turns of the prompt, if a template made it
 
 
-def _asked(example: ParsedRow, chat: ChatFormat, vision: Vision | None, root: Path) -> tuple[Prompt, Any, Any, Any]:
-    """An example's `prompt`, `shown`, `reference` and `conversation`, as `Question` has them."""
-    if example.tokens:
-        ids, reference = _held_back_tokens(*example.tokens, chat)
-        return Prompt(ids), chat.tokenizer.decode(ids), reference, None
-    if not example.messages:
-        return Prompt(chat.tokenizer(example.text).input_ids), example.text, None, None
-    if formatted := as_formatted(example, chat):
-        prompt_text, reply = formatted
-        return Prompt(encode(chat.tokenizer, prompt_text)[0]), prompt_text, reply or None, None
-    example, reference = _held_back(example, chat)
-    if not "".join(turn["content"] for turn in example.messages).strip():
-        return Prompt([]), "", reference, None
-    shown = example.messages if len(example.messages) > 1 else example.messages[0]["content"]
-    return conversation_prompt(example, chat, vision, root), shown, reference, example
+def _prompt_of(asked: Asked, chat: ChatFormat, vision: Vision | None, root: Path) -> Prompt:
+    return conversation_prompt(asked.conversation, chat, vision, root) if asked.conversation else Prompt(asked.ids)
 
 # %% ../../nbs/inference/02_prompts.ipynb #ff15fcbc
 def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) -> Iterator[Question]:
@@ -157,11 +98,12 @@ def questions(config: Config, chat: ChatFormat, vision: Vision | None = None) ->
     def read(row: Any, *rest: Any) -> tuple[ParsedRow, list[str]]:
         nonlocal last_row
         last_row = row
-        return _with_or_without_reply(row, *rest)
+        return with_or_without_reply(row, *rest)
 
     for number, item in enumerate(read_examples(config.dataset, config, bool(vision), read)):
         with refusals_at(item.origin):
-            prompt, shown, reference, conversation = _asked(item.example, chat, vision, image_root(config))
-            if not (shown and prompt.ids):
+            asked = split_row(item.example, chat)
+            prompt = replace(_prompt_of(asked, chat, vision, image_root(config)), number=number)
+            if not (asked.shown and prompt.ids):
                 raise Refused("the prompt is empty. Repair or remove that row.")
-        yield Question(replace(prompt, number=number), shown, reference, item.origin, last_row, conversation)
+        yield Question(prompt, asked.shown, asked.reference, item.origin, last_row, asked.conversation)

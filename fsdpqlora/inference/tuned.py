@@ -224,7 +224,7 @@ def _of_adapter(source: str | Path, folder: Path, model_name: str | None, format
     return TunedModel(base, weights, tokenizer_folder, {}, is_for_plain_text(tokenizer_folder))
 
 
-def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> TunedModel:
+def open_tuned(source: str | Path, options: dict[str, Any] | None = None, for_real: bool = True) -> TunedModel:
     """What `source` names. Of `options`, this reads where the base model is, its weight format, and which `step`."""
     options = options or {}
     model_name = options.get("model_name")
@@ -242,7 +242,7 @@ def open_tuned(source: str | Path, options: dict[str, Any] | None = None) -> Tun
     except Refused:  # It has no adapter config, so it is a bare model
         if model_name:
             raise
-        base = open_base(Config(str(source), **format_options), trains=False)
+        base = open_base(Config(str(source), **format_options), for_real=for_real, trains=False)
         return TunedModel(base, None, base.checkpoint.folder, {}, is_for_plain_text(base.checkpoint.folder))
     return _of_adapter(source, files.folder, model_name, format_options)
 

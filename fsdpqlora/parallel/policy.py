@@ -133,8 +133,7 @@ def stream_blocks(blocks: list[nn.Module], settings: Settings, device: torch.dev
     """Stream the frozen weights of these offloaded blocks. The plain way is for each matmul to copy its own."""
     frozen = [block for block in blocks if packed_parts(block, with_experts)]
     if frozen and settings.streams and "streaming" not in settings.plain_paths:
-        # It hooks itself into the blocks, and they keep it alive
-        WeightStream(frozen, link_to(device), with_experts, settings.uncached_blocks)
+        frozen[0].weight_stream = WeightStream(frozen, link_to(device), with_experts, settings.uncached_blocks)
 
 # %% ../../nbs/parallel/09_policy.ipynb #9132235a
 def apply_policy(

@@ -131,6 +131,12 @@ class WeightStream:
             self.arrivals[slot] = (index, arrival)
         return self.arrivals[slot][1]
 
+    def close(self) -> None:
+        """Wait for any block that is on its way, so that the slots can be freed."""
+        self.reader.shutdown()
+        for _, arrival in self.arrivals.values():
+            self.link.finish(arrival.result())
+
     def _reach(self, index: int, upcoming: int) -> None:
         """Wait for block `index`, and prefetch block `upcoming` if it goes in the other slot."""
         arrival = self._request(index)

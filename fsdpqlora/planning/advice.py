@@ -71,6 +71,8 @@ def _median_prompt_length(corpus: Corpus) -> float:
 
 
 def _shorter_contexts(run_spec: RunSpec) -> list[Changes]:
+    if run_spec.config.is_online:
+        return _halvings("max_new_tokens", run_spec.config.max_new_tokens, 16)[1:]
     corpora = [corpus for corpus in (run_spec.corpus, run_spec.held_out) if corpus is not None]
     shortest = max(map(_median_prompt_length, corpora)) + 2
     longest = max(corpus.longest_sides.max() for corpus in corpora)

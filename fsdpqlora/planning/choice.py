@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['ANY_HOST', 'COMPILE_SECONDS', 'card_limit', 'Resources', 'demands', 'fits', 'uncached_bytes', 'time_of',
-           'choose_precision', 'is_large_for_cpu', 'candidates', 'compile_gain', 'choose', 'leaner', 'reasons']
+           'teacher_seconds', 'choose_precision', 'is_large_for_cpu', 'candidates', 'compile_gain', 'choose', 'leaner',
+           'reasons']
 
 # %% ../../nbs/planning/06_choice.ipynb #cc8cea26
 import math
@@ -20,9 +21,17 @@ from ..config.settings import Settings
 from ..errors import GIB, Refused, duration, gib
 from ..kernels.matmul import is_native
 from ..machine import Gpu, Limit, rank_threads
-from .forecast import Causes, Forecast, forecast
+from .forecast import Causes, Forecast, forecast, frozen_on_card
 from .selfcheck import SelfCheck
-from .speed import Rates, assumed_rates, forward_passes, micro_batches, step_seconds
+from fsdpqlora.planning.speed import (
+    Rates,
+    assumed_rates,
+    forward_passes,
+    micro_batches,
+    sampling_seconds,
+    scoring_seconds,
+    step_seconds,
+)
 from .workload import Workload
 from ..ranks import compute_dtype
 
@@ -99,7 +108,23 @@ def time_of(work: Workload, settings: Settings, resources: Resources) -> Causes:
     uncached = uncached_bytes(work, settings, resources)
     gpu = resources.gpus[0] if resources.gpus else None
     rates = resources.rates(settings.precision)
-    return step_seconds(work, settings, gpu, resources.cores, uncached, rates)
+    seconds = step_seconds(work, settings, gpu, resources.cores, uncached, rates)
+    if not work.demand:
+        return seconds
+    seconds = {cause: time * work.updates for cause, time in seconds.items()}
+    seconds["sampling"] = sampling_seconds(work, settings, gpu, rates, uncached)
+    if work.teacher and settings.teacher:  # Each model's weights also come to the card once
+        arriving = frozen_on_card(work, settings) + frozen_on_card(work.teacher, settings.teacher)
+        seconds["teacher"] = teacher_seconds(work, settings, resources) + arriving / rates.bus
+    return seconds
+
+
+def teacher_seconds(work: Workload, settings: Settings, resources: Resources) -> float:
+    """The time that a teacher takes to score one step's tokens."""
+    assert work.teacher and settings.teacher
+    gpu = resources.gpus[0] if resources.gpus else None
+    uncached = uncached_bytes(work.teacher, settings.teacher, resources)
+    return scoring_seconds(work.teacher, settings.teacher, gpu, resources.rates(settings.teacher.precision), uncached)
 
 # %% ../../nbs/planning/06_choice.ipynb #f04fbf09
 def choose_precision(config: Config, resources: Resources, size: ModelSize | None = None) -> str:
@@ -187,7 +212,9 @@ def _checkpointing(work: Workload, config: Config, resources: Resources) -> list
     asked = config.use_gradient_checkpointing
     if asked == "auto" and is_large_for_cpu(work, resources):
         asked = True
-    if asked == "auto":
+    if asked == "auto" and work.demand:  # Sampling takes most of the time, so a finer search would gain little
+        counts = [0, size.blocks]
+    elif asked == "auto":
         counts = sorted({size.blocks * sixteenths // 16 for sixteenths in range(17)})
     else:
         counts = [size.blocks if asked else 0]
@@ -251,6 +278,13 @@ def _no_sync_values(work: Workload, config: Config, settings: Settings) -> list[
     return [False, True] if may_pay else [False]
 
 
+def _reply_batches(work: Workload) -> list[int]:
+    """Values of `replies_at_once`: all of a rank's, a half, a third and so on."""
+    if not work.demand:
+        return [0]
+    return sorted({math.ceil(work.demand.replies / rounds) for rounds in (1, 2, 3, 4, 8, 16, 64, 2**30)}, reverse=True)
+
+
 def candidates(work: Workload, config: Config, resources: Resources) -> Iterator[Settings]:
     """The allowed settings, each with as few blocks offloaded as its card needs."""
     offloads = _activation_offloads(config, resources)
@@ -282,8 +316,9 @@ def candidates(work: Workload, config: Config, resources: Resources) -> Iterator
             # Several micro-batches at once save memory over one large one only if their blocks keep little
             for forward_tokens in _forward_sizes(work, base) if base.recomputed_blocks == most_recomputed else [0]:
                 settings = replace(base, offload_activations=offload, tokens_per_forward=forward_tokens)
-                for no_sync in _no_sync_values(work, config, settings):
-                    yield _fewest_offloaded(work, replace(settings, no_sync=no_sync), counts, resources)
+                for no_sync, replies in product(_no_sync_values(work, config, settings), _reply_batches(work)):
+                    option = replace(settings, no_sync=no_sync, replies_at_once=replies)
+                    yield _fewest_offloaded(work, option, counts, resources)
 
 # %% ../../nbs/planning/06_choice.ipynb #7f24fbb3
 _HOST_SHARE = 0.8  # The share of the host's RAM that `auto` aims to stay within
@@ -356,10 +391,48 @@ def _with_uncached_blocks(work: Workload, settings: Settings, resources: Resourc
     return replace(settings, uncached_blocks=min(count, settings.offloaded_blocks))
 
 
+def _teacher_options(teacher: Workload, config: Config, resources: Resources, student: Settings) -> Iterator[Settings]:
+    """A teacher's settings, from the fastest to the leanest. Each rank has it whole, or streams all of its blocks."""
+    resident = Settings(
+        student.device,
+        student.world_size,
+        choose_precision(config, resources, teacher.size),
+        strategy="ddp",
+        nodes=student.nodes,
+        weight_source="resident",
+        packed=teacher.size.packed,
+        shares_prefixes=teacher.size.can_share and "prefixes" not in student.plain_paths,
+        plain_paths=student.plain_paths,
+    )
+    usual = min(teacher.scored_tokens, 4096 if resources.gpus else 1024)
+    sizes = sorted({max(teacher.longest_example, usual), teacher.longest_example}, reverse=True)
+    options = [replace(resident, tokens_per_pass=tokens) for tokens in sizes]
+    yield from options
+    for option in options if resources.gpus else []:
+        streamed = replace(option, weight_source="streamed", offloaded_blocks=teacher.size.blocks)
+        tokens = teacher.scored_tokens
+        while _takes_several(teacher, streamed) and tokens > streamed.tokens_per_pass:
+            yield replace(streamed, tokens_per_scoring=tokens)
+            tokens = tokens * 3 // 4
+        yield streamed
+
+
+def _with_teacher(work: Workload, config: Config, resources: Resources, student: Settings) -> Settings:
+    if not work.teacher:
+        return student
+    aimed_for = _with_headroom(resources)
+    for option in _teacher_options(work.teacher, config, resources, student):
+        need = forecast(work, replace(student, teacher=option))
+        fits_card = not resources.gpus or sum(need.device["teacher"].values()) <= aimed_for.card.free
+        if fits_card and sum(need.host["teacher"].values()) <= aimed_for.host.free:
+            break
+    return replace(student, teacher=_with_uncached_blocks(work.teacher, option, resources))
+
+
 def choose(work: Workload, config: Config, resources: Resources) -> Settings:
     """The fastest allowed settings that fit in memory."""
     settings = _with_scoring_size(work, _fastest(work, config, resources), resources)
-    return _with_uncached_blocks(work, settings, resources)
+    return _with_teacher(work, config, resources, _with_uncached_blocks(work, settings, resources))
 
 # %% ../../nbs/planning/06_choice.ipynb #a7a2fc76
 def leaner(work: Workload, config: Config, resources: Resources, chosen: Settings) -> Settings | None:
@@ -373,12 +446,16 @@ def leaner(work: Workload, config: Config, resources: Resources, chosen: Setting
         for settings in candidates(work, config, full_cards)
         if forecast(work, settings).host_peak <= resources.host.free
     ]
-    best = min([chosen, *reversed(options)], key=lambda settings: forecast(work, settings).device_peak)
+    best = min([replace(chosen, teacher=None), *reversed(options)], key=lambda one: forecast(work, one).device_peak)
+    best = _with_teacher(work, config, full_cards, best)
     if best == chosen:
         return None
     # The self-check has seen only what `chosen` uses, and there is no time for it between the two attempts
     unchecked = [path for path in ("streaming", "offload") if path not in (*resources.check.paths, *best.plain_paths)]
-    return replace(best, plain_paths=(*best.plain_paths, *unchecked))
+    plain_paths = (*best.plain_paths, *unchecked)
+    return replace(
+        best, plain_paths=plain_paths, teacher=best.teacher and replace(best.teacher, plain_paths=plain_paths)
+    )
 
 # %% ../../nbs/planning/06_choice.ipynb #73a9a5c6
 def _purpose(work: Workload, without: Settings, resources: Resources) -> str:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['DUMMY_CONTEXT', 'PROSE_CONTEXT', 'LEAST_STEPS', 'USUAL_EXAMPLES', 'MOST_EXAMPLES', 'STEP_TOKENS', 'PREFERENCE_SHARE',
-           'default_context', 'default_examples_per_step', 'default_rate', 'objective_defaults', 'examples_in_step',
-           'with_defaults']
+           'ONLINE_SHARE', 'default_context', 'default_examples_per_step', 'default_rate', 'objective_defaults',
+           'examples_in_step', 'with_defaults']
 
 # %% ../../nbs/planning/08_defaults.ipynb #2a72693a
 import math
@@ -33,8 +33,8 @@ def default_context(config: Config, model: Any) -> int:
     positions = getattr(model.get_text_config(), "max_position_embeddings", None) or 0
     limit = min(positions, LONGEST_CONTEXT) if positions > 1 else LONGEST_CONTEXT
     if is_dummy(config.dataset):
-        return min(limit, DUMMY_CONTEXT)
-    is_prose = all(_is_prose(part) for part in parts_of(config.dataset, config))
+        return min(limit, DUMMY_CONTEXT + (config.max_new_tokens if config.is_online else 0))
+    is_prose = not config.is_online and all(_is_prose(part) for part in parts_of(config.dataset, config))
     return min(limit, PROSE_CONTEXT) if is_prose else limit
 
 # %% ../../nbs/planning/08_defaults.ipynb #531c006f
@@ -58,6 +58,7 @@ def _rate_for_width(model: Any) -> float:
 
 # %% ../../nbs/planning/08_defaults.ipynb #f46a93fa
 PREFERENCE_SHARE = 1 / 20
+ONLINE_SHARE = 1 / 5  # tinker-cookbook's recipes for RL and on-policy distillation use a tenth to a half
 _OTHER_OPTIMIZERS = {"sgd": 350, "adadelta": 700}  # Roughly how many times Adam's rate they need
 
 
@@ -65,7 +66,7 @@ def default_rate(
     config: Config, model: Any, examples_per_step: int, steps: int, labels_per_example: float = 0
 ) -> float:
     """The learning rate, to two significant figures."""
-    is_preference = config.row_kind != "plain"
+    is_preference = config.row_kind in ("pairs", "labels")
     rate = _rate_for_width(model)
     if steps < 100:
         rate *= 1.5
@@ -78,6 +79,8 @@ def default_rate(
         rate /= 10
     if is_preference:
         rate *= PREFERENCE_SHARE
+    if config.is_online:
+        rate *= ONLINE_SHARE
     rate *= _OTHER_OPTIMIZERS.get(config.optimizer, 1)
     return float(f"{rate:.1e}")
 
@@ -86,7 +89,8 @@ def objective_defaults(config: Config, labels: dict[str, int]) -> dict[str, floa
     """Values for the objective's options on `auto`. `labels` counts the examples that are `true` and `false`."""
     good = labels.get("true", 0)
     bad = labels.get("false", 0)
-    values = {"beta": 2.5 if config.objective == "simpo" else 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}
+    beta = 0.0 if config.reward else 2.5 if config.objective == "simpo" else 0.1
+    values = {"beta": beta, "epsilon_high": config.epsilon, "desirable_weight": 1.0, "undesirable_weight": 1.0}
     is_uneven = 0 < min(good, bad) < 0.75 * max(good, bad)
     if is_uneven and config.desirable_weight == config.undesirable_weight == "auto":
         rarer = "desirable_weight" if good < bad else "undesirable_weight"
@@ -106,6 +110,10 @@ def with_defaults(config: Config, model: Any, corpus: Corpus, ranks: int) -> Con
     """`config`, with a value for each option of learning that is on `auto`."""
     n_examples = len(corpus.group_edges) - 1  # A conversation counts as one, even if its template splits it
     mean_tokens = corpus.lengths.sum() / n_examples
+    if config.is_online:  # A prompt is several replies, so a step has no more than the usual number
+        mean_tokens = STEP_TOKENS
+        if config.num_generations == "auto":
+            config = replace(config, num_generations=8 if config.reward else 1)
     if config.examples_per_step == "auto" and config.gradient_accumulation_steps > 1:
         config = replace(config, batch_size=config.batch_size or 1)
     if config.examples_per_step == "auto" and not config.batch_size:

@@ -4,21 +4,23 @@
 
 # %% auto #0
 __all__ = ['Causes', 'CUDA_SLACK', 'block_bytes_saved', 'kept_bytes', 'mean_kept_bytes', 'offloaded_activations', 'cache_bytes',
-           'offloaded_sum', 'rank_memory', 'Forecast', 'forecast']
+           'offloaded_sum', 'frozen_on_card', 'rank_memory', 'Forecast', 'sampling_capacity', 'forecast']
 
 # %% ../../nbs/planning/02_forecast.ipynb #abbdcb3c
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ..base.trial import BlockUse
 from ..config.settings import Settings
 from ..errors import GIB
-from ..inference.cache import PROMPT_PAGE, REPLY_PAGE, SPARE_PAGES
+from ..inference.cache import PROMPT_PAGE, REPLY_PAGE, SPARE_PAGES, Capacity
+from ..inference.engine import can_page
 from ..machine import CUDA_CONTEXT, DOWNLOAD_BUFFER_BYTES, HEAP_LIMIT
 from ..parallel.streaming import RING_BUFFER_BYTES, RING_BUFFERS
+from ..parallel.taking_turns import samples_alone
 from .workload import Workload
 from ..ranks import compute_dtype
 from ..training.checkpoints import PART_BYTES
@@ -254,6 +256,12 @@ def _state(count: float, work: Workload) -> Causes:
     return {"adapters": 8 * count, "optimizer": work.moment_bytes * work.moments * count}
 
 # %% ../../nbs/planning/02_forecast.ipynb #e2913370
+def frozen_on_card(work: Workload, settings: Settings) -> float:
+    """The bytes of frozen blocks that stay on each card."""
+    frozen = work.size.frozen_bytes
+    return (sum(frozen) - offloaded_sum(frozen, settings)) / settings.frozen_shards if settings.device == "cuda" else 0
+
+
 def rank_memory(work: Workload, settings: Settings) -> Causes:
     """What one rank's training holds on its device, by cause. `adapters` is all that is trained, with its gradients."""
     size = work.size
@@ -262,7 +270,7 @@ def rank_memory(work: Workload, settings: Settings) -> Causes:
     if settings.device == "cuda":
         tables = min(size.frozen_tables, 1 if settings.offloaded_blocks else 2)  # The embedding is offloaded too
         weights += tables * size.vocabulary * size.hidden * width
-        weights += (sum(size.frozen_bytes) - offloaded_sum(size.frozen_bytes, settings)) / settings.frozen_shards
+        weights += frozen_on_card(work, settings)
     logit_rows = min(
         max(settings.forward_tokens, settings.tokens_per_scoring), chunk_tokens(size.vocabulary, settings.device)
     )
@@ -342,7 +350,9 @@ def _disk(work: Workload, settings: Settings) -> Causes:
         checkpoints = n_checkpoints * 4 * (1 + work.moments) * work.trained
         result = work.size.weights * _itemsize(settings) if work.writes_model else 4 * work.trained
         run = checkpoints + result + work.data_bytes
-    return {"download": work.download_bytes, "store": work.store_bytes_to_build, "run": run}
+    models = [work, work.teacher] if work.teacher else [work]
+    store = sum(model.store_bytes_to_build for model in models) + work.score_disk_bytes
+    return {"download": max(model.download_bytes for model in models), "store": store, "run": run}
 
 
 def _process_bytes(work: Workload, settings: Settings) -> float:
@@ -392,9 +402,61 @@ def _gpu_forecast(work: Workload, settings: Settings, rank: Causes) -> Forecast:
     return Forecast(device, host, _disk(work, settings), mapped)
 
 
+def _one_phase(work: Workload, settings: Settings, rank: Causes) -> Forecast:
+    """The forecast whose `train` phase holds `rank`."""
+    return (_cpu_forecast if settings.device == "cpu" else _gpu_forecast)(work, settings, rank)
+
+# %% ../../nbs/planning/02_forecast.ipynb #1694ae90
+def sampling_capacity(work: Workload, settings: Settings) -> Capacity:
+    """The engine's, when a model in training samples."""
+    assert work.demand
+    return work.demand.capacity(settings.replies_at_once, can_page(work.size, settings.plain_paths))
+
+
+def _sampling_phase(work: Workload, settings: Settings, trained: Causes) -> Forecast:
+    capacity = sampling_capacity(work, settings)
+    work = replace(work, training=False, capacity=capacity)
+    settings = replace(settings, tokens_per_pass=capacity.pass_tokens, tokens_per_forward=0, tokens_per_scoring=0)
+    rank = rank_memory(work, settings)
+    rank["optimizer"] = trained["optimizer"]
+    if settings.world_size > 1 and samples_alone(settings, bool(work.size.block_bytes)):
+        rank["adapters"] += 4 * work.trained
+    return _one_phase(work, settings, rank)
+
+
+def _teacher_phase(work: Workload, settings: Settings, trained: Causes) -> Forecast:
+    assert work.teacher and settings.teacher
+    rank = rank_memory(work.teacher, settings.teacher)
+    if work.demand:
+        rank["weights"] += trained["weights"] - frozen_on_card(work, settings)
+        rank["adapters"] += trained["adapters"]
+        rank["optimizer"] += trained["optimizer"]
+        rank["buffers"] += _weight_buffers(work, settings)
+    return _one_phase(work.teacher, settings.teacher, rank)
+
+
+def _add_phase(need: Forecast, name: str, other: Forecast) -> None:
+    for phases, others in ((need.device, other.device), (need.host, other.host)):
+        if others:
+            phases[name] = others["train"]
+            phases["quantize"] = max(phases["quantize"], others["quantize"], key=lambda causes: sum(causes.values()))
+
+
+def _hold_on_host(need: Forecast, cause: str, n_bytes: float) -> None:
+    for phase in need.host.keys() - {"quantize"}:
+        need.host[phase][cause] = need.host[phase].get(cause, 0) + n_bytes
+
+
 def forecast(work: Workload, settings: Settings) -> Forecast:
     """The peaks of `work` under `settings`."""
     rank = {} if work.streaming else rank_memory(work, settings)
-    if settings.device == "cpu":
-        return _cpu_forecast(work, settings, rank)
-    return _gpu_forecast(work, settings, rank)
+    need = _one_phase(work, settings, rank)
+    if work.demand:
+        _add_phase(need, "sample", _sampling_phase(work, settings, rank))
+    if work.teacher and settings.teacher:
+        _add_phase(need, "teacher", _teacher_phase(work, settings, rank))
+    if work.teacher:
+        _hold_on_host(need, "loss", settings.local_ranks * work.score_bytes)
+    if work.keeps_first_weights:
+        _hold_on_host(need, "adapters", settings.local_ranks * 4 * work.trained / settings.shards)
+    return need

@@ -20,7 +20,16 @@ from ..display import as_png, image_html, new_figure, preformatted
 from ..errors import GIB, duration, gib, printable
 from ..machine import disk_of
 from .advice import Changes, as_flags, faster_options, other_machine, other_options
-from .choice import ANY_HOST, COMPILE_SECONDS, Resources, choose, demands, reasons, time_of
+from fsdpqlora.planning.choice import (
+    ANY_HOST,
+    COMPILE_SECONDS,
+    Resources,
+    choose,
+    demands,
+    reasons,
+    teacher_seconds,
+    time_of,
+)
 from .forecast import Forecast, forecast
 from .preparing import with_data, workload
 from .run_spec import RunSpec
@@ -120,11 +129,18 @@ def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
 _FORWARD_SHARE = 0.4  # The forward pass's share of a step: between a half, and a third if every block is checkpointed
 
 
+def _teacher_pass_seconds(plan: "Plan") -> float:
+    if not plan.work.teacher or plan.work.demand:  # Scoring the student's own replies is part of each step
+        return 0
+    return plan.work.teacher.forward_steps * teacher_seconds(plan.work, plan.settings, plan.resources)
+
+
 def _other_seconds(plan: "Plan") -> float:
-    """The time of compiling and of answering `sample_prompts`."""
+    """The time of compiling, of answering `sample_prompts`, and of a teacher's pass over the data."""
     gpu = plan.resources.gpus[0] if plan.resources.gpus else None
     per_token = token_seconds(plan.work, plan.settings, gpu, plan.resources.rates(plan.settings.precision))
-    return plan.work.sampled_tokens * per_token + (COMPILE_SECONDS if plan.settings.compile else 0)
+    seconds = plan.work.sampled_tokens * per_token + (COMPILE_SECONDS if plan.settings.compile else 0)
+    return seconds + _teacher_pass_seconds(plan)
 
 
 def _speed(plan: "Plan") -> dict[str, Any]:
@@ -133,7 +149,9 @@ def _speed(plan: "Plan") -> dict[str, Any]:
     price = plan.run_spec.config.price_per_hour
     limit = limiter(causes)
     rate = plan.work.step_tokens / seconds
-    hours = (seconds * (plan.work.steps + _FORWARD_SHARE * plan.work.forward_steps) + _other_seconds(plan)) / 3600
+    one_update = (seconds - causes.get("sampling", 0)) / plan.work.updates
+    forward_seconds = _FORWARD_SHARE * one_update * plan.work.forward_steps
+    hours = (seconds * plan.work.steps + forward_seconds + _other_seconds(plan)) / 3600
     waits = limit.startswith("the ")  # `limiter` calls the waits "the bus", "the disk" and "the host's optimizer"
     faster = faster_options(plan.run_spec, plan.resources, rate, waits) if plan.fits else None
     rates = asdict(plan.resources.rates(plan.settings.precision))
@@ -254,6 +272,28 @@ def _need_lines(need: Forecast, resources: Resources) -> list[str]:
     return lines
 
 
+def _sampling_and_teacher_lines(plan: "Plan") -> list[str]:
+    lines = []
+    demand = plan.work.demand
+    if demand:
+        lines.append(
+            f"  An example is a prompt with {demand.samples} {'reply' if demand.samples == 1 else 'replies'} of up to "
+            f"{demand.new_tokens:,} tokens; a rank writes {plan.settings.replies_at_once:,} at once. The time is for "
+            "replies of that length, and leaves out rewards and validation."
+        )
+    if plan.settings.teacher:
+        where = "streamed from its store" if plan.settings.teacher.streams else "whole on each rank"
+        line = f"  Teacher: {plan.run_spec.config.teacher}, {where}. "
+        if demand:
+            line += "It takes its turn in every step."
+        else:
+            seconds = duration(_teacher_pass_seconds(plan))
+            size = gib(plan.work.score_disk_bytes)
+            line += f"It first scores the rows, in about {seconds}, which adds {size} to the store."
+        lines.append(line)
+    return lines
+
+
 def _report(plan: "Plan") -> str:
     summary = plan.to_dict()
     config = plan.run_spec.config
@@ -269,6 +309,7 @@ def _report(plan: "Plan") -> str:
         )
     if config.lora_expert_rank:
         lines.append(f"  Adapter rank: {config.lora_rank}, and {config.lora_expert_rank} on each expert")
+    lines += _sampling_and_teacher_lines(plan)
     lines += ["", *memory_table(plan.need), ""]
     lines += _need_lines(plan.need, plan.resources)
     lines += speed_lines(plan.speed, plan.work.steps)

@@ -22,13 +22,15 @@ from ..data.batching import Schedule
 from ..data.building import build_corpora
 from ..data.corpus import Corpus
 from ..data.fitting import with_fitting_template
-from ..data.sources import is_dummy, with_class_columns, with_objective, with_run_columns
+from ..data.sources import first_examples, is_dummy, with_class_columns, with_objective, with_run_columns
 from ..data.tokenizer import has_tokenizer
 from ..errors import GIB, Refused
 from ..folder import RunFolder
+from ..inference.teacher import Teacher, check_rows, open_teacher, with_teacher_template
 from ..model.adapters import AdapterConfig, with_targets
-from .choice import Resources
+from .choice import Resources, choose_precision
 from .defaults import default_context, with_defaults
+from .extra_work import with_replies, with_teacher
 from .run_spec import RunSpec, chosen_tokenizer
 from .workload import Workload, sample_steps, workload_of
 from ..training.checkpoints import newest_adapter
@@ -72,8 +74,7 @@ def _scored_tokens(run_spec: RunSpec, ranks: int, training: bool) -> int:
     return math.ceil(max(shares, default=0))
 
 
-def workload(run_spec: RunSpec, resources: Resources, training: bool = True) -> Workload:
-    """A run in numbers, as the forecast takes it."""
+def _workload_of_rows(run_spec: RunSpec, resources: Resources, training: bool) -> Workload:
     config = run_spec.config
     ranks = resources.ranks(config)
     schedule = run_spec.schedule(ranks)
@@ -122,6 +123,18 @@ def workload(run_spec: RunSpec, resources: Resources, training: bool = True) -> 
         sampled_tokens=_sampled_tokens(config, schedule.steps) if training else 0,
     )
 
+
+def workload(run_spec: RunSpec, resources: Resources, training: bool = True) -> Workload:
+    """A run in numbers, as the forecast takes it."""
+    ranks = resources.ranks(run_spec.config)
+    work = _workload_of_rows(run_spec, resources, training)
+    if run_spec.config.is_online:
+        work = with_replies(work, run_spec, ranks)
+    if run_spec.teacher:
+        precision = choose_precision(run_spec.config, resources, run_spec.teacher.tuned.base.size)
+        work = with_teacher(work, run_spec, ranks, precision, elsewhere=resources.is_described)
+    return work
+
 # %% ../../nbs/planning/10_preparing.ipynb #a0fd85fa
 def _inherited_adapter(config: Config) -> tuple[Config, AdapterConfig, Path]:
     adapter, weights = newest_adapter(str(config.init_adapter), config.init_step)
@@ -164,12 +177,25 @@ def with_data(
     if config.image_folder and not base.vision:
         raise Refused("--image_folder needs a model that takes images, such as LLaVA. Leave it out.")
     longest = max(corpus.longest_sides.max() for corpus in (run_spec.corpus, run_spec.held_out) if corpus is not None)
+    if config.is_online:
+        longest = min(longest + config.max_new_tokens, config.context_length)
     if base.positions and longest > base.positions:
         raise Refused(f"This model knows only {base.positions} positions. Pass --context_length {base.positions}.")
     return run_spec
 
 # %% ../../nbs/planning/10_preparing.ipynb #ec06ffbb
-def new_run_spec(asked: Config, base: BaseModel, tokenizer_folder: Path | None, ranks: int) -> RunSpec:
+def _teacher_of(config: Config, base: BaseModel, folder: Path | None, for_real: bool) -> tuple[Teacher, Config, list]:
+    """The teacher, `config` with a template that suits it, and the reason for any change."""
+    tokenizer = None if _only_dummy(config) else chosen_tokenizer(config, base, folder)
+    teacher = open_teacher(str(config.teacher), tokenizer, base.size.vocabulary, for_real)
+    if any(example.messages for example in first_examples(config)):
+        return teacher, *with_teacher_template(teacher, config, tokenizer)
+    return teacher, config, []
+
+
+def new_run_spec(
+    asked: Config, base: BaseModel, tokenizer_folder: Path | None, ranks: int, for_real: bool = True
+) -> RunSpec:
     """As `with_data`, for training that begins now."""
     config = with_class_columns(with_objective(asked))
     reasons = []
@@ -180,11 +206,21 @@ def new_run_spec(asked: Config, base: BaseModel, tokenizer_folder: Path | None, 
         reasons.append(
             f"response_column: {config.response_column}, to be learnt as the class of {config.prompt_column}"
         )
+    if config.on_policy is True and asked.on_policy == "auto":
+        reasons.append("on_policy: true, since the rows have no replies")
+    teacher = None
+    if config.teacher:
+        teacher, config, changes = _teacher_of(config, base, tokenizer_folder, for_real)
+        reasons += changes
     if not _only_dummy(config):
         tokenizer = chosen_tokenizer(config, base, tokenizer_folder)
         config, changes = with_fitting_template(config, tokenizer, bool(base.vision))
         reasons += changes
-    return replace(with_data(config, base, tokenizer_folder, ranks=ranks), reasons=tuple(reasons))
+    run_spec = replace(with_data(config, base, tokenizer_folder, ranks=ranks), reasons=tuple(reasons), teacher=teacher)
+    if teacher:
+        for corpus in run_spec.corpora:
+            check_rows(teacher, corpus, run_spec.config, None if _only_dummy(config) else run_spec.tokenizer())
+    return run_spec
 
 # %% ../../nbs/planning/10_preparing.ipynb #1318518d
 def check_chat_options(asked: Config, corpus: Corpus) -> None:
@@ -203,9 +239,8 @@ def prepare(config: Config, for_real: bool = True, ranks: int | None = None) -> 
         config, adapter, weights = _inherited_adapter(config)
         base = open_base(config, for_real=for_real, adapter=adapter, weights=weights)
         folder = weights.parents[1] if weights.is_dir() else weights.parent  # A checkpoint is two levels inside its run
-        start = partial(
-            new_run_spec, base=base, tokenizer_folder=folder if has_tokenizer(folder) else None, ranks=ranks
-        )
+        own_tokenizer = folder if has_tokenizer(folder) else None
+        start = partial(new_run_spec, base=base, tokenizer_folder=own_tokenizer, ranks=ranks, for_real=for_real)
         run = RunFolder(folder)
         names_columns = any(getattr(config, name) for name in COLUMN_OPTIONS)
         if run.record.exists() and not names_columns:
@@ -216,7 +251,7 @@ def prepare(config: Config, for_real: bool = True, ranks: int | None = None) -> 
     else:
         base = open_base(config, for_real=for_real)
         run_spec = new_run_spec(
-            with_targets(config, base.original) if config.has_adapter else config, base, None, ranks
+            with_targets(config, base.original) if config.has_adapter else config, base, None, ranks, for_real
         )
     check_chat_options(config, run_spec.corpus)
     return run_spec

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Rates', 'assumed_rates', 'micro_batches', 'forward_passes', 'computed_tokens', 'is_one_graph', 'step_seconds',
-           'token_seconds', 'limiter']
+           'token_seconds', 'sampling_seconds', 'scoring_seconds', 'limiter']
 
 # %% ../../nbs/planning/03_speed.ipynb #a79c590d
 import math
@@ -263,6 +263,37 @@ def token_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Ra
     return issuing + dequantizing * settings.local_ranks + fetching + gathering
 
 
+def sampling_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates, uncached: float) -> float:
+    """The time of a step's replies, if all run to their limit."""
+    assert work.demand
+    size = work.size
+    demand = work.demand
+    passes = math.ceil(demand.replies / settings.replies_at_once) * demand.new_tokens
+    per_pass = max(token_seconds(work, settings, gpu, rates), uncached / rates.disk)
+    written = demand.replies * demand.new_tokens
+    read = demand.replies / demand.samples * demand.prompt_tokens
+    flops = 2 * (written + read) * size.blocks * size.block_weights + 2 * written * size.vocabulary * size.hidden
+    keys = demand.prompt_tokens / demand.samples + demand.new_tokens / 2  # The samples read their prompt together
+    cache = written * keys * size.blocks * size.cached * compute_dtype(settings.precision).itemsize
+    sharing_ranks = 1 if gpu else settings.local_ranks
+    return passes * per_pass + sharing_ranks * (flops / rates.matmul + cache / rates.memory)
+
+
+def scoring_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates, uncached: float) -> float:
+    """The time of a step's worth of tokens with no gradient. The weights arrive once for each forward pass."""
+    size = work.size
+    tokens = computed_tokens(work, settings) / settings.world_size
+    flops = 2 * size.blocks * size.block_weights + 2 * size.vocabulary * size.hidden * work.label_share
+    attention = 2 * work.context * size.attention * size.blocks * size.attention_share
+    traffic = size.blocks * _FORWARD_TRAFFIC * mean_kept_bytes(work, settings) / settings.tokens_per_pass
+    dequantized = size.blocks * size.quantized_weights / settings.tokens_per_pass
+    per_token = flops / rates.matmul + attention / rates.attention + traffic / rates.memory
+    computing = tokens * (per_token + dequantized / rates.dequantize) * (1 if gpu else settings.local_ranks)
+    passes = tokens / max(settings.tokens_per_pass, settings.tokens_per_scoring)
+    fetching = offloaded_sum(size.frozen_bytes, settings) / rates.bus
+    return max(computing, passes * fetching, passes * uncached / rates.disk)
+
+
 def limiter(seconds: Causes) -> str:
     """What sets the pace. A wait is named once it takes a sixth of the step, since ideally there would be none."""
     waits = {"the bus": seconds["transfers"], "the disk": seconds["disk"], "the host's optimizer": seconds["optimizer"]}
@@ -270,6 +301,8 @@ def limiter(seconds: Causes) -> str:
         "matmuls": seconds["products"],
         "attention": seconds["attention"],
         "work between matmuls": seconds["overhead"],
+        "sampling": seconds.get("sampling", 0),
+        "scoring by the teacher": seconds.get("teacher", 0),
     }
     causes = waits if max(waits.values()) > sum(seconds.values()) / 6 else work
     return max(causes, key=causes.__getitem__)

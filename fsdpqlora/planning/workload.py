@@ -20,7 +20,7 @@ from ..data.batching import Schedule
 from ..data.corpus import Corpus
 from ..data.prefixes import PrefixTree
 from ..data.splitting import StepSizes, split_into_micro_batches
-from ..inference.cache import Capacity
+from ..inference.cache import Capacity, Demand
 from ..weights.downloads import folder_bytes
 from ..weights.store import is_whole, known_store
 
@@ -102,6 +102,12 @@ class Workload:
     shared_tokens: float = 0  # The tokens that each further micro-batch computes again
     length_spread: int = 0  # The longest example less the shortest, which bounds how unevenly ranks share a step
     scored_tokens: int = 0  # The most that a rank is given at once with no gradient: for validation, or a reference
+    demand: Demand | None = None  # A rank's replies in a step, if the model learns from its own
+    updates: int = 1  # From each step's examples
+    keeps_first_weights: bool = False  # A copy of what is trained stays on the host, as the reference
+    teacher: "Workload | None" = None  # Its steps are of the same tokens, and it takes only their forward pass
+    score_bytes: float = 0  # Of the teacher's scores that a rank holds at once
+    score_disk_bytes: float = 0  # Of those that are still to be cached
 
     @property
     def adapter(self) -> int:

@@ -78,8 +78,11 @@ def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
 
 # %% ../../nbs/testing/03_ranks.ipynb #42c36651
 @contextmanager
-def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
-    """Within this, runs and commands do their real task on `on_ranks` or `in_place`, quietly."""
+def unsupervised(in_place: bool = False, may_fail: bool = False) -> Iterator[StringIO]:
+    """Within this, runs and commands do their real task on `on_ranks` or `in_place`, quietly.
+
+    A rank's error undoes a new run, as any error in starting does, unless the run `may_fail`.
+    """
 
     def start(folder: Any, lock: Any, task: Any, launch_spec: Any, **record: Any) -> None:
         folder.logs.mkdir(exist_ok=True)
@@ -90,6 +93,10 @@ def unsupervised(in_place: bool = False) -> Iterator[StringIO]:
         except (OSError, Explained) as error:  # Only `in_place` lets these through
             diagnosis = diagnose(Evidence(0, error=error_report(error)))
             folder.update(state="failed", diagnosis=diagnosis)
+        except RuntimeError as error:
+            if not may_fail:
+                raise
+            folder.update(state="failed", diagnosis={"cause": "error", "message": str(error)})
         else:
             folder.update(state="stopped" if result == "stopped" else "finished", result=result, diagnosis=None)
 

@@ -15,7 +15,7 @@ from typing import Any
 from uuid import uuid4
 
 from ..config import Config
-from ..config.options import PYTHON_ONLY
+from ..config.options import NAMED_FUNCTIONS, PYTHON_ONLY
 from ..config.settings import Sampling
 from ..errors import Refused
 from ..folder import RunFolder, best_step
@@ -167,7 +167,8 @@ def _to_wandb(config: Config, folder: RunFolder) -> Iterator[Report]:
         raise Refused(f"wandb did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline.") from None
     with run:
         run.config.update(
-            {name: value for name, value in vars(config).items() if name not in PYTHON_ONLY}, allow_val_change=True
+            {name: value for name, value in vars(config).items() if name not in PYTHON_ONLY + NAMED_FUNCTIONS},
+            allow_val_change=True,
         )
         yield lambda line: run.log(_numbers(line), step=line["step"])
 

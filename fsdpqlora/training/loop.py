@@ -9,7 +9,7 @@ __all__ = ['FP16_SCALE', 'STEPS_TO_DOUBLE', 'Share', 'accumulate_gradients', 'va
 # %% ../../nbs/training/07_loop.ipynb #3c2162f5
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -20,10 +20,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from ..compat import scale_in_place
 from ..config import Config
-from ..errors import RunFailed
+from ..errors import StepFailed
 from ..example import Example
 from ..model.adapters import set_dropout
-from ..ranks import from_all_ranks, heartbeat, local, rank_count, sum_over_ranks, this_rank
+from ..ranks import from_all_ranks, heartbeat, local, rank_count, sum_over_ranks, this_rank, wait_for_ranks
 from .callbacks import Callback, Event
 from .emulation import fastest_matmuls
 from .metrics import MetricSums
@@ -48,6 +48,7 @@ def accumulate_gradients(trainer: Trainer, examples: list[Example], loss_scale: 
     settings = trainer.settings
     examples = trainer.objective.prepare(examples, trainer.score)
     count = trainer.objective.count(examples)
+    examples = [example for example in examples if not example.is_skipped]
     # With streamed weights, a smaller micro-batch than fits would gain nothing
     at_least = 1 if settings.streams else config.gradient_accumulation_steps
     passes = [picked(examples, indices) for indices in trainer.split(examples, settings.tokens_per_forward, at_least)]
@@ -125,7 +126,7 @@ def _adjust_loss_scale(state: TrainingState, overflowed: bool) -> None:
         state.steps_at_scale = 0
 
 
-class NotFinite(RunFailed):
+class NotFinite(StepFailed):
     """A step's loss or gradient is not finite. The parameters are as they were before it."""
 
 
@@ -195,11 +196,16 @@ def is_eval_step(step: int, steps: int, config: Config) -> bool:
     return step == steps or step % steps_between_evals(steps, config) == 0
 
 
+def _tell(callbacks: Sequence[Callback], event: Event) -> None:
+    for callback in callbacks:
+        callback(event)
+
+
 def _end(callbacks: Sequence[Callback], last: Event | None) -> None:
     """Tell the callbacks that the loop has ended, if it has taken any step."""
     if last is not None:
-        for callback in callbacks:
-            callback(replace(last, kind="end"))
+        _tell(callbacks, replace(last, kind="end"))
+    wait_for_ranks()  # A rank that went on to raise an error would have the others killed while they save
 
 # %% ../../nbs/training/07_loop.ipynb #922234af
 def train_loop(
@@ -209,6 +215,8 @@ def train_loop(
     total_steps: int,  # Of the whole run, over which the learning rate falls
     held_out: Iterable[list[Example]] | None = None,  # Read again for each validation
     callbacks: Sequence[Callback] = (),
+    train_step: Callable[..., dict[str, Any]] = train_step,  # A model that learns from its own replies has another
+    validate: Callable[..., dict[str, float]] = validate,
 ) -> None:
     """Train from where `state` is until `steps` run out. Every rank must call this."""
     event = None
@@ -221,17 +229,22 @@ def train_loop(
         heartbeat(phase="train", step=step)
         try:
             metrics = train_step(trainer, state, examples, learning_rate(step, total_steps, trainer.config)) | before
-        except NotFinite:
+        except StepFailed:
             _end(callbacks, event)  # The steps before this one are sound, and worth saving
             heartbeat(phase="train")
             raise
 
+        event = Event("step", step, metrics)
         if held_out is not None and is_eval_step(step, total_steps, trainer.config):
             heartbeat(phase="evaluate")
-            metrics |= {f"eval_{name}": value for name, value in validate(trainer, held_out).items()}
-        event = Event("step", step, metrics)
-        for callback in callbacks:
-            callback(event)
+            try:
+                metrics |= {f"eval_{name}": value for name, value in validate(trainer, held_out).items()}
+            except StepFailed:
+                _tell(callbacks, event)  # The step itself is sound
+                _end(callbacks, event)
+                raise
+
+        _tell(callbacks, event)
         [stop_requests] = sum_over_ranks([event.stop_requested])
         if stop_requests:
             break

@@ -9,6 +9,7 @@ __all__ = ['Objective', 'CrossEntropy', 'ExampleLoss', 'objective_of', 'check_lo
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,12 +17,14 @@ import torch
 from torch import Tensor
 
 from ..config import Config
-from ..config.losses import INPUTS, Scorer, asks_of, needs_reference
+from ..config.losses import INPUTS, OF_SAMPLES, Scorer, asks_of
 from ..config.options import OBJECTIVE_OPTIONS
 from ..data.turns import column_key
 from ..devices import to_device
 from ..errors import Refused, RunFailed, users_traceback
 from ..example import Example, count_labels
+from .distillation import Distillation
+from .loss import Loss
 from .metrics import MetricSums, can_be_logged
 
 # %% ../../nbs/training/02_objectives.ipynb #75274722
@@ -38,12 +41,12 @@ class Objective(Protocol):
     def count(self, examples: list[Example]) -> int:
         """What the summed loss of a step's examples is divided by."""
 
-    def loss(self, examples: list[Example], metrics: MetricSums, log_probs: list[Tensor]) -> Tensor:
-        """The summed loss of a forward pass. `log_probs` has a tensor for each sequence of each example."""
+    def forward(self, run: Callable[..., Loss], examples: list[Example], metrics: MetricSums) -> Loss:
+        """The summed loss of a forward pass. `run` is `loss.forward`, with the model and the examples' batch given."""
 
 # %% ../../nbs/training/02_objectives.ipynb #f9f4f730
 class CrossEntropy:
-    """The mean over a step's trained tokens. The trainer computes the same loss in fewer trips through the head."""
+    """The mean over a step's trained tokens."""
 
     needs_reference = False
     needs_mismatched = False
@@ -55,8 +58,8 @@ class CrossEntropy:
     def count(self, examples: list[Example]) -> int:
         return count_labels(examples)
 
-    def loss(self, examples: list[Example], metrics: MetricSums, log_probs: list[Tensor]) -> Tensor:
-        return -torch.cat(log_probs).sum()
+    def forward(self, run: Callable[..., Loss], examples: list[Example], metrics: MetricSums) -> Loss:
+        return run()
 
 # %% ../../nbs/training/02_objectives.ipynb #88bbd9b2
 _ARGUMENTS = ["log_probs", "chosen", "rejected", "reference", "rejected_reference", "prompt", "row"]
@@ -116,9 +119,11 @@ class ExampleLoss:
         self.function = function
         self.options = {name: getattr(config, name) for name in OBJECTIVE_OPTIONS}
         self.asks = asks_of(function)
-        self.needs_reference = needs_reference(self.asks)
+        self.needs_reference = config.scores_reference
         self.needs_mismatched = "kl" in self.asks
-        self.has_token_accuracy = not self.asks & {"rejected", "rejected_reference", "kl", "prompt"}
+        self.has_token_accuracy = not (
+            config.is_online or self.asks & {"rejected", "rejected_reference", "kl", "prompt"}
+        )
 
     def prepare(self, examples: list[Example], score: Scorer) -> list[Example]:
         if "prompt" in self.asks:
@@ -133,7 +138,11 @@ class ExampleLoss:
     def count(self, examples: list[Example]) -> int:
         return len(examples)
 
+    def forward(self, run: Callable[..., Loss], examples: list[Example], metrics: MetricSums) -> Loss:
+        return run(loss_function=partial(self.loss, examples, metrics))
+
     def loss(self, examples: list[Example], metrics: MetricSums, log_probs: list[Tensor]) -> Tensor:
+        """The examples' summed loss. `log_probs` has a tensor for each sequence of each example."""
         # A rank with no example runs a filler, whose loss needs a gradient too
         total = 0 * log_probs[0].sum()
         remaining = iter(log_probs)
@@ -153,6 +162,8 @@ class ExampleLoss:
 
 def objective_of(config: Config) -> Objective:
     """The objective that `config` names, or that of its own `loss`."""
+    if config.teacher:
+        return Distillation(config)
     function = config.loss_function
     return ExampleLoss(function, config) if function else CrossEntropy()
 
@@ -161,7 +172,14 @@ def _with_made_up_reference(example: Example) -> Example:
     counts = example.label_counts
     inputs = {"reference": np.full(counts[0], -0.5, np.float32)}
     inputs["rejected_reference"] = np.full(counts[-1], -0.5, np.float32)
-    return replace(example, inputs=inputs, mismatched=replace(example, inputs=inputs))
+    return replace(example, inputs=example.inputs | inputs, mismatched=replace(example, inputs=inputs))
+
+
+def _with_made_up_reply(prompt: Example) -> Example:
+    [(ids, trained)] = prompt.sequences
+    inputs = {"sampled_log_probs": np.full(2, -1, np.float32), "group_rewards": np.arange(2, dtype=np.float32)}
+    sequence = np.r_[ids, 0, 0], np.r_[trained, True, True]
+    return Example([sequence], prompt.origin, inputs | {"advantage": 1.0, "reward": 1.0}, prompt.columns["row"])
 
 
 def _made_up_scores(examples: list[Example]) -> list[np.ndarray]:
@@ -172,13 +190,15 @@ def check_loss(config: Config, example: Example) -> None:
     """Refuse a loss of the user's own that cannot work."""
     if not config.loss:
         return
-    known = [*_ARGUMENTS, *INPUTS, *OBJECTIVE_OPTIONS]
+    known = [*_ARGUMENTS, *INPUTS, *OF_SAMPLES, *OBJECTIVE_OPTIONS]
     for parameter in inspect.signature(config.loss).parameters.values():
         if parameter.name not in known and parameter.default is parameter.empty:
             raise Refused(f"Your loss has a parameter {parameter.name}. Name each as one of: {', '.join(known)}.")
     objective = ExampleLoss(config.loss, config)
     if objective.asks & {"kl", "label"} and len(example.sequences) > 1:
         raise Refused("Your loss asks for kl or label, which need labelled replies, and for a pair. Ask for one.")
+    if config.is_online:
+        example = _with_made_up_reply(example)
     [example] = objective.prepare([_with_made_up_reference(example)], _made_up_scores)
     log_probs = [torch.full([count], -1.0, requires_grad=True) for count in example.label_counts]
     try:

@@ -6,6 +6,7 @@
 __all__ = ['Reference']
 
 # %% ../../nbs/training/08_reference.ipynb #2ff91783
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..folder import file_digest
-from ..ranks import from_rank_0, this_rank
+from ..folder import PRIVATE_FOLDER, file_digest
+from ..ranks import from_rank_0, heartbeat, this_rank
 from ..weights.shards import map_file
 from ..weights.store import save_tensors
 
 # %% ../../nbs/training/08_reference.ipynb #b5f3968f
 class Reference:
-    """For each example of a corpus, the log-probabilities of its trained tokens, side after side."""
+    """For each example of a corpus, a value or a row of values for each of its trained tokens, side after side."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -29,6 +30,7 @@ class Reference:
             for file in sorted(folder.glob("*.safetensors")):
                 if file.stem == file_digest(file):
                     self._map(file)
+                heartbeat()
 
     def _map(self, file: Path) -> None:
         """Map a file, and note where each of its examples is."""
@@ -46,8 +48,8 @@ class Reference:
         if this_rank() == 0:
             tensors = {"examples": torch.tensor(list(found)), "lengths": torch.tensor(list(map(len, found.values())))}
             tensors["log_probs"] = torch.from_numpy(np.concatenate(list(found.values())))
-            self.folder.mkdir(parents=True, exist_ok=True)
-            aside = self.folder / "unfinished"
+            self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            aside = self.folder / f"unfinished-{os.getpid()}"  # Two runs may share a teacher's scores
             save_tensors(aside, tensors)
             self._map(aside.rename(self.folder / f"{file_digest(aside)}.safetensors"))
 

@@ -12,7 +12,6 @@ from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..config import Config
@@ -25,9 +24,9 @@ from ..example import Example, count_labels
 from ..model.adapters import set_dropout
 from ..ranks import compute_dtype, from_all_ranks, rank_count, this_rank
 from .emulation import fastest_matmuls
-from .loss import Loss, forward, is_packed
+from .loss import Loss, PerToken, forward, is_packed
 from .metrics import MetricSums
-from .objectives import CrossEntropy, Objective, objective_of
+from .objectives import Objective, objective_of
 
 # %% ../../nbs/training/04_trainer.ipynb #63e2daa5
 @dataclass
@@ -71,27 +70,30 @@ class Trainer:
     ) -> Loss:
         """The summed loss of one forward pass. With a `gradient_scale`, it is ready for the backward pass."""
         examples = list(chain.from_iterable(micro_batches))
-        # Plain cross-entropy is built into `forward`, which then needs only one trip through the head
-        is_built_in = isinstance(self.objective, CrossEntropy)
-        loss_function = None if is_built_in else partial(self.objective.loss, examples, metrics)
         batch = self.batch(micro_batches)
-        loss = forward(self.model, batch, self.dtype, gradient_scale, loss_function)
-        if self.objective.has_token_accuracy:
-            metrics.add("token_accuracy", loss.hits, batch.weight * len(batch.labels))
+        loss = self.objective.forward(
+            partial(forward, self.model, batch, self.dtype, gradient_scale), examples, metrics
+        )
+        if examples and self.objective.has_token_accuracy:
+            metrics.add("token_accuracy", loss.rows[:, 1].sum(), len(batch.labels))
+        if examples and "sampled_log_probs" in examples[0].inputs:
+            sampled = np.concatenate([example.inputs["sampled_log_probs"] for example in examples])
+            gaps = -loss.rows[:, 0] - to_device(torch.from_numpy(sampled), self.settings.device)
+            metrics.add("sampler_gap", gaps.abs().sum(), len(sampled))
         return loss
 
-    def score(self, examples: list[Example]) -> list[np.ndarray]:
-        """Each example's log-probabilities, with no gradient and no dropout. Every rank must call this."""
+    def score(self, examples: list[Example], per_token: PerToken | None = None) -> list[np.ndarray]:
+        """Each example's log-probabilities, or its rows of `per_token`, with no dropout. Every rank must call this."""
         set_dropout(self.model, False)
         own: dict[int, np.ndarray] = {}
         for micro_batches in self.split(examples, self.settings.tokens_per_scoring):
+            batch = self.batch(picked(examples, micro_batches))
             with fastest_matmuls(self.settings.device, self.dtype):
-                log_probs: Tensor = forward(
-                    self.model, self.batch(picked(examples, micro_batches)), self.dtype
-                ).log_probs
+                rows = forward(self.model, batch, self.dtype, per_token=per_token).rows
+            values = rows if per_token else -rows[:, 0]
             indices = list(chain.from_iterable(micro_batches))
             edges = np.cumsum([count_labels([examples[index]]) for index in indices], dtype=int)
-            own |= zip(indices, np.split(log_probs.cpu().numpy(), edges), strict=False)
+            own |= zip(indices, np.split(values.cpu().numpy(), edges), strict=False)
         found = {index: values for share in from_all_ranks(own) for index, values in share.items()}
         return [found[index] for index in range(len(examples))]
 
