@@ -21,6 +21,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import nbformat
+import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from fsdpqlora import Run
@@ -76,7 +77,9 @@ class Notebook:
 
     def advances(self):
         """Both the text and the picture change."""
-        step, picture = self.shows(r"step (\d+)/")[1], (image := self.output().locator("img")).get_attribute("src")
+        image = self.output().locator("img.widget-image")
+        expect(image).to_be_visible()
+        step, picture = self.shows(r"step (\d+)/")[1], image.get_attribute("src")
         self.shows(rf"step (?!{step}/)\d+/")
         expect(image).not_to_have_attribute("src", picture)
 
@@ -124,7 +127,7 @@ def watching(book):
     book.shows(r"\| stopped \|")
     expect(book.stop_button).to_have_count(0)
     outputs = json.dumps(book.saved()[0].outputs)
-    assert all(part in outputs for part in ("image/png", "Stopped by", "Updated")) and "<script" not in outputs
+    assert all(part in outputs for part in ("image/png", "Stopped by", "A snapshot")) and "widget-view" not in outputs
     book.reload()
     assert " left" not in book.shows(r"step \d+/.*")[0]
     expect(book.output().locator("img")).to_be_visible()
@@ -144,14 +147,14 @@ def coming_back(book):
 
 
 def restarting(book):
-    """The old button says that it is not live, before a reload and after."""
+    """The old dashboard says that it is not live, and after a reload that it is a snapshot."""
     book.run("run = train(**long, output_dir='c', detach=True)")
     book.advances()
     book.kernel("restart")
-    for then in (book.reload, lambda: book.shoot("not-live")):
-        book.shows(r'Not live\. `Run\("c"\)\.watch\(\)`')
-        expect(book.stop_button).to_be_disabled()
-        then()
+    book.shows(r'Not live\. `Run\("c"\)\.watch\(\)`')
+    book.reload()
+    book.shows(r'A snapshot of step \d+, taken .* `Run\("c"\)\.watch\(\)`')
+    book.shoot("not-live")
     book.start()
     book.run("Run('c').watch()")
     book.advances()
@@ -200,6 +203,87 @@ def killed_rank(book):
     book.shows(r'\| failed \|[\s\S]*Rank 1[\s\S]*`resume\("g"\)`')
     assert "Traceback" not in book.output().inner_text()
     book.shoot("killed")
+
+
+def untrusted(book):
+    """A notebook from elsewhere is saved and reloaded during a run."""
+    book.run("run = train(**long, output_dir='i', detach=True)", "from IPython.display import HTML\nHTML('<b>Theirs')")
+    book.advances()
+    book.shows("Theirs", cell=1)
+    book.saved()
+    path = book.root / "check.ipynb"
+    notebook = nbformat.read(path, 4)
+    notebook.cells[1].source += "  # An edit elsewhere, which ends the trust"
+    nbformat.write(notebook, path)
+    book.page.reload()
+    book.ready()
+    book.shows(r'A snapshot of step \d+, taken .* `Run\("i"\)\.watch\(\)`')
+    expect(book.output().locator("img")).to_be_visible()
+    Run(book.root / "i").stop()
+
+
+def running_again(book):
+    """A finished cell is run again, and the page is reloaded before it is saved."""
+    book.run("run = train(**options, max_steps=3, output_dir='j', overwrite=True)")
+    book.shows("Finished")
+    book.saved()
+    book.page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells') }")
+    book.shows("Updated")
+    book.page.reload()
+    book.ready()
+    book.shows(r"A snapshot of step 3, taken [\s\S]*Finished")
+    Run(book.root / "j").wait()
+
+
+def failing_after_reload(book):
+    book.run("run = train(**long, output_dir='k')")
+    book.advances()
+    book.reload()
+    book.advances()
+    *_, sample = Tail(RunFolder(book.root / "k").memory).new_records()
+    os.kill(sample["ranks"][0]["pid"], signal.SIGKILL)
+    book.shows(r"Rank 0 was killed from outside")
+
+
+def busy_kernel(book):
+    """Stop is heard during `wait`, an interrupt shows no traceback, prints are bounded, and a folder may go."""
+    chatty = "callbacks=[lambda event: print('line', event.step)]"
+    book.run(f"run = train(**long, output_dir='l', detach=True, {chatty})", "print('waiting')\nrun.wait()")
+    book.shows("waiting", cell=1)
+    book.shows(r"earlier lines are in l/logs")
+    assert book.output().inner_text().count("line ") <= 21
+    book.stop_button.click()
+    book.shows(r"Run\('l', stopped", cell=1)
+
+    for call in ("run.generate('Hi', max_new_tokens=999, n=999)", "run.resume(detach=True, callbacks=[]).wait()"):
+        book.run(f"print('begun')\n{call}")
+        book.shows("begun")
+        book.page.wait_for_timeout(8000)
+        book.kernel("interrupt")
+        book.shows(r"Interrupted\.")
+        assert "Traceback" not in book.output().inner_text()
+
+    book.run("run.watch()", "print('another cell')")
+    book.advances()
+    supervisor = psutil.Process(int((book.root / "l/logs/supervisor.pid").read_text()))
+    family = [supervisor, *supervisor.children(recursive=True)]
+    (book.root / "l").rename(scratch() / "gone")
+    book.shows("l was deleted or moved")
+    assert book.output(1).inner_text().strip() == "another cell"
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def rewards(book):
+    functions = "def high(completion_ids): return [max(ids) / 272 for ids in completion_ids]"
+    options = "reward=[high, 'last_number'], max_new_tokens=12, examples_per_step=4, eval_fraction=0.2, eval_steps=5"
+    book.run(f"{functions}\nrun = train(**long, output_dir='m', {options})", "print('uploaded')")
+    book.shows(r"step [2-9]\d/.* reward [\s\S]*The best reply[\s\S]*The worst reply")
+    book.shoot("rewards")
+    book.stop_button.click()
+    book.shows(r"Stopped by the stop button[\s\S]*cancelled")
+    assert not book.output(1).inner_text()
 
 
 def commands(book):
@@ -257,12 +341,11 @@ def readme(book):
     expect(book.output()).to_contain_text("step 3", timeout=600_000)
     expect(book.output()).to_contain_text(re.compile(r"step 3[3-9]/"), timeout=600_000)
     book.page.set_viewport_size({"width": 1050, "height": 1800})
-    text, image = (book.output().locator(part).bounding_box() for part in ("div[id$='-text']", "img"))
-    area = text | {"width": max(text["width"], image["width"]), "height": image["y"] + image["height"] - text["y"]}
-    book.page.screenshot(path=book.screenshots / "dashboard.png", clip=area)
+    book.output().locator(".widget-vbox").screenshot(path=book.screenshots / "dashboard.png")
 
 
 CASES = [watching, coming_back, restarting, blocking, interrupting, killed_rank, commands, two_cards]
+CASES += [running_again, failing_after_reload, busy_kernel, rewards, untrusted]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ python benchmarks/rewards.py memory
 import json
 import os
 import random
+import re
 import sys
 import time
 from pathlib import Path
@@ -37,24 +38,28 @@ def room_questions(count, seed):
         facts = [f"{name} is in room {room}.", f"{name} is {generator.randrange(20, 70)} years old."]
         generator.shuffle(facts)
         rows.append(
-            {"prompt": f"{' '.join(facts)} What is the room number? Give only the number.", "answer": str(room)}
+            {"prompt": f"{' '.join(facts)} What is the room number? Use at most three words.", "answer": str(room)}
         )
     return rows
 
 
-def only_the_answer(completions, answer, **columns):
-    """The share of a reply that is the answer."""
-    return [len(wanted) / len(text) if wanted in text else 0 for text, wanted in zip(completions, answer, strict=True)]
+def right_and_brief(completions, answer, **columns):
+    """1 for a reply of at most three words whose only number is the answer. A longer one gets partial credit."""
+    rewards = []
+    for text, wanted in zip(completions, answer, strict=True):
+        is_right = re.findall(r"\d+", text) == [wanted]
+        rewards.append(min(1, 3 / len(text.split())) if is_right else 0)
+    return rewards
 
 
 def stock_accuracy(adapter, rows):
-    """The share of greedy replies that are exactly the answer, by transformers, bitsandbytes and PEFT."""
+    """The share of greedy replies that get the full reward, by transformers, bitsandbytes and PEFT."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    written = plain_stack(MODEL, adapter).generate(**inputs, max_new_tokens=8, do_sample=False)
+    written = plain_stack(MODEL, adapter).generate(**inputs, max_new_tokens=16, do_sample=False)
     replies = tokenizer.batch_decode(written[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-    return fmean(reply.strip() == row["answer"] for reply, row in zip(replies, rows, strict=True))
+    return fmean(reward == 1 for reward in right_and_brief(replies, [row["answer"] for row in rows]))
 
 
 def learn(*seeds):
@@ -64,7 +69,7 @@ def learn(*seeds):
     print_row("seed", "steps", "minutes", "first reward", "last reward", "right on held-out prompts")
     for seed in seeds or (0, 1, 2):
         with quietly():
-            run = fsdpqlora.train(MODEL, rows, reward=only_the_answer, seed=seed, output_dir=scratch())
+            run = fsdpqlora.train(MODEL, rows, reward=right_and_brief, seed=seed, output_dir=scratch())
         lines = run.metrics
         minutes = sum(line["seconds"] for line in lines) / 60
         accuracy = f"{stock_accuracy(run.path, held_out):.0%}"

@@ -25,6 +25,7 @@ website:
       - section: Manual
         contents:
           - docs/walkthrough.md
+          - docs/choosing.md
           - docs/python.md
           - reference/options.ipynb
           - docs/planning.md
@@ -32,6 +33,8 @@ website:
           - docs/models.md
           - docs/training.md
           - docs/objectives.md
+          - docs/distillation.md
+          - docs/rewards.md
           - docs/experiments.md
           - docs/speed.md
           - docs/runs.md

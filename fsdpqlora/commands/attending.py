@@ -17,7 +17,7 @@ from ..config import Config, make_config
 from ..config.options import AT_VALIDATION, RESUMABLE
 from ..config.values import parse_value
 from ..display import in_notebook, say
-from ..errors import disk_errors_explained
+from ..errors import disk_errors_explained, interrupts_explained
 from ..folder import RunFolder
 from ..ui.views import block_on, follow_in_background
 
@@ -47,6 +47,7 @@ def start_and_attend(config: Config) -> RunFolder:
     return _attend(folder, config.detach)
 
 
+@interrupts_explained()
 @disk_errors_explained()
 def resume_and_attend(run: str | Path, options: dict[str, Any]) -> RunFolder:
     """The same for a run that goes on."""

@@ -151,7 +151,7 @@ def open_client(source: str | Path, compare: bool, options: dict[str, Any], allo
         raise Refused(f"--batch_size is {batch_size}, but must be at least 1.")
     tuned = open_source(source, options)
     own = {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
-    config = command_config(source, tuned.shared | own, allowed)
+    config = command_config(source, tuned.shared | own, allowed, _OWN_OPTIONS)
     if compare and tuned.weights is None:
         raise Refused(f"{source} is not tuned, so there is no base to compare with. Leave out --compare.")
     if compare:

@@ -45,7 +45,7 @@ from ..config.values import parse_value
 from ..data.audit import audit_text
 from ..data.sources import with_absolute_paths, with_objective, with_run_columns
 from ..display import say, show_table
-from ..errors import Refused, disk_errors_explained
+from ..errors import Refused, disk_errors_explained, interrupts_explained
 from ..folder import RunFolder, append_record, result_step
 from fsdpqlora.inference.metrics import (
     Metric,
@@ -183,6 +183,7 @@ def _step_of(folder: RunFolder, tuned: TunedModel) -> int:
 
 
 @takes([*REPLY_OPTIONS, "n", "batch_size", *EVALUATE_OPTIONS], from_run=True)
+@interrupts_explained()
 @disk_errors_explained()
 def evaluate(
     source: str | Path,  # A run folder, an adapter or a model

@@ -21,7 +21,7 @@ from ..config.values import parse_value
 from ..data.masks import ChatFormat
 from ..data.saving import write_generation_config, write_tokenizer
 from ..display import say
-from ..errors import Refused, RunFailed, disk_errors_explained, gib, printable, user_path
+from ..errors import Refused, RunFailed, disk_errors_explained, gib, interrupts_explained, printable, user_path
 from ..exporting.adapter import plain_rank, write_adapter_weights, write_plain_adapter
 from fsdpqlora.exporting.gguf import (
     ADAPTER_CONVERTER,
@@ -154,6 +154,7 @@ class Exported:
 
 # %% ../../nbs/commands/18_export.ipynb #d7d15981
 @takes(["step", *MERGE_OPTIONS], from_run=True)
+@interrupts_explained()
 @disk_errors_explained()
 def export(
     source: str | Path,  # A run folder or an adapter

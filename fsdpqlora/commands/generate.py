@@ -34,7 +34,7 @@ from ..config.settings import Sampling
 from ..config.values import parse_value
 from ..data.tokenizer import chat_options
 from ..display import say
-from ..errors import Refused, disk_errors_explained, printable
+from ..errors import Refused, disk_errors_explained, interrupts_explained, printable
 from ..inference.keeping import kept_lines, training_row, write_rows
 from ..inference.metrics import Metric, find_metric
 from ..inference.replies import reply_file
@@ -127,6 +127,7 @@ def _generate_with_loaded(model: nn.Module, prompt: Any, stream: bool, options: 
 
 # %% ../../nbs/commands/15_generate.ipynb #72ba817f
 @takes([*REPLY_OPTIONS, "n", "batch_size", *GENERATE_OPTIONS, *ROW_OPTIONS], from_run=True)
+@interrupts_explained()
 @disk_errors_explained()
 def generate(
     source: str | Path | nn.Module,  # A run folder, an adapter, a model's name, or a model from `load_model`

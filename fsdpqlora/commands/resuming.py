@@ -20,7 +20,8 @@ from .hooks import code_digest, name_of
 from .starting import checked_plan, data_record, hand_over, keep_rows
 from ..config import Config, make_config
 from ..config.losses import asks_of
-from ..config.options import NAMED_FUNCTIONS, PER_START, RESUMABLE
+from ..config.options import ALL_OPTIONS, NAMED_FUNCTIONS, PER_START, RESUMABLE
+from ..config.values import require_known
 from ..data.corpus import MASK_RULES, damaged_file
 from ..data.layouts import known_columns
 from ..data.sources import is_path, local_files, parts_of
@@ -73,6 +74,7 @@ def _check_rewards_and_tools(saved: Config, options: dict[str, Any]) -> None:
 
 
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
+    require_known([name for name in options if name not in ALL_OPTIONS], RESUMABLE)
     inherited = {name: value for name, value in record["config"].items() if name not in PER_START}
     saved = make_config(inherited.pop("model_name"), **inherited)
     if saved.eval_dataset is None and options.get("eval_dataset") is not None:

@@ -18,6 +18,7 @@ from fsdpqlora.config.options import (
     takes,
 )
 from ..display import in_notebook
+from ..errors import interrupts_explained
 from ..folder import RunFolder, Tail, best_step
 from ..spelling import spelt
 from ..ui.views import TerminalView, follow, follow_in_background, raise_if_failed
@@ -70,8 +71,9 @@ class Run:
 
     def wait(self) -> "Run":
         """Return when the run has ended, or raise `RunFailed`."""
-        while self._folder.is_live():
-            time.sleep(0.1)
+        with interrupts_explained(f"Interrupted. The run goes on, and {self._folder.command('stop')} ends it."):
+            while self._folder.is_live():
+                time.sleep(0.1)
         raise_if_failed(self._folder)
         return self
 

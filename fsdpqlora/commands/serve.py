@@ -22,7 +22,7 @@ from ..config.options import GENERATE_OPTIONS, require, takes
 from ..config.settings import Sampling
 from ..config.values import parse_value, require_known
 from ..display import say
-from ..errors import Explained, Interrupted, Refused, disk_errors_explained
+from ..errors import Explained, Interrupted, Refused, disk_errors_explained, interrupts_explained
 from ..inference.cache import MOST_READERS, Capacity, Demand
 from ..inference.requests import Prompt, Reply, Request
 
@@ -151,6 +151,7 @@ class Endpoint:
 
 # %% ../../nbs/commands/17_serve.ipynb #d4df7087
 @takes(["step", *GENERATE_OPTIONS], from_run=True)
+@interrupts_explained()
 @disk_errors_explained()
 def serve(
     source: str | Path,  # A run folder, an adapter or a model's name

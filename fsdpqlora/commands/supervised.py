@@ -8,6 +8,7 @@ __all__ = ['Into', 'Dtype', 'command_config', 'open_source', 'launch_spec_that_f
 
 # %% ../../nbs/commands/12_supervised.ipynb #dda1d76f
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,11 @@ from typing import Any, Literal
 from ..base.opening import BaseModel, open_base
 from .background import run_supervised, stop_background_command
 from ..config import Config, make_config
-from ..config.options import MERGE_OPTIONS, QUANTIZE_OPTIONS, takes
+from ..config.options import ALL_OPTIONS, MERGE_OPTIONS, QUANTIZE_OPTIONS, takes
 from ..config.settings import Settings
-from ..config.values import parse_value
+from ..config.values import parse_value, require_known
 from ..display import say
-from ..errors import GIB, Refused, disk_errors_explained, gib, user_path
+from ..errors import GIB, Refused, disk_errors_explained, gib, interrupts_explained, user_path
 from ..exporting.merge import write_merged
 from ..folder import RunFolder
 from ..inference.tuned import TunedModel, open_tuned
@@ -36,8 +37,9 @@ from ..weights.prequantized import saved_format
 from ..weights.store import damaged_files, is_whole
 
 # %% ../../nbs/commands/12_supervised.ipynb #9014e86c
-def command_config(name: Any, options: dict[str, Any], allowed: list[str]) -> Config:
-    """The options of a command. One that it would ignore is refused."""
+def command_config(name: Any, options: dict[str, Any], allowed: list[str], others: Sequence[str] = ()) -> Config:
+    """The options of a command. One that it would ignore is refused. It also takes `others`, which are not here."""
+    require_known([option for option in options if option not in ALL_OPTIONS], [*allowed, *others])
     config = make_config(str(name), **options)
     ignored = [name for name in options if name not in allowed]
     if ignored:
@@ -94,6 +96,7 @@ def build_ahead(base: BaseModel, config: Config) -> Path:
 
 
 @takes(QUANTIZE_OPTIONS)
+@interrupts_explained()
 @disk_errors_explained()
 def quantize(model_name: str | Path, **options: Any) -> Path:
     """Build a model's store ahead of training, and return its folder. It needs no GPU."""
@@ -108,7 +111,9 @@ def quantize(model_name: str | Path, **options: Any) -> Path:
 def open_result(source: str | Path, options: dict[str, Any]) -> tuple[TunedModel, Config]:
     """What was trained, and the options for writing it out."""
     tuned = open_source(source, options)
-    config = command_config(source, {name: value for name, value in options.items() if name != "step"}, MERGE_OPTIONS)
+    config = command_config(
+        source, {name: value for name, value in options.items() if name != "step"}, MERGE_OPTIONS, ["step"]
+    )
     if tuned.weights is None:
         raise Refused(f"{source} is a model with no adapter. Give a run folder or an adapter.")
     return tuned, replace(config, device="cpu")
@@ -152,6 +157,7 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
 @takes(["step", *MERGE_OPTIONS], from_run=True)
+@interrupts_explained()
 @disk_errors_explained()
 def merge(
     source: str | Path, target: str | Path, into: Into = "dequantized", dtype: Dtype = "auto", **options: Any

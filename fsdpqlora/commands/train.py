@@ -20,13 +20,14 @@ from fsdpqlora.config.options import (
 )
 from ..data.audit import Preview, preview_of
 from ..data.tokenizer import has_tokenizer
-from ..errors import disk_errors_explained
+from ..errors import disk_errors_explained, interrupts_explained
 from ..planning.plan import Plan, make_plan
 from ..planning.preparing import prepare
 from ..planning.resources import find_resources, with_known_check
 
 # %% ../../nbs/commands/11_train.ipynb #ea453924
 @takes(ALL_OPTIONS)
+@interrupts_explained()
 @disk_errors_explained()
 def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Plan:
     """What `train` would need, on this machine or on one described by `gpus`, `host_gib` and `disk_gib`."""
@@ -38,6 +39,7 @@ def plan(model_name: str | Config = "", dataset: Any = None, **options: Any) -> 
 
 
 @takes(ALL_OPTIONS)
+@interrupts_explained()
 @disk_errors_explained()
 def preview(model_name: str | Config = "", dataset: Any = None, rows: int = 3, **options: Any) -> Preview:
     """The audit of the data, and its first `rows` as the model will see them."""
@@ -49,6 +51,7 @@ def preview(model_name: str | Config = "", dataset: Any = None, rows: int = 3, *
 
 # %% ../../nbs/commands/11_train.ipynb #68bba60d
 @takes(ALL_OPTIONS)
+@interrupts_explained()
 @disk_errors_explained()
 def train(model_name: str | Config = "", dataset: Any = None, **options: Any) -> Run:
     """Plan a fine-tune and run it. Raises `Refused` if it cannot start, and `RunFailed` if it dies."""

@@ -197,9 +197,7 @@ def _readable_part(example: Example, is_shared: np.ndarray) -> Example | None:
     [(ids, trained)] = example.sequences
     is_foreign = (ids >= len(is_shared)) | ~is_shared[ids.clip(max=len(is_shared) - 1)]
     end = int(np.append(is_foreign, True).argmax())
-    count = int(trained[:end].sum())
-    inputs = {"sampled_log_probs": example.inputs["sampled_log_probs"][:count]}
-    return replace(example, sequences=[(ids[:end], trained[:end])], inputs=inputs) if count else None
+    return Example([(ids[:end], trained[:end])], example.origin) if trained[:end].any() else None
 
 
 @dataclass
@@ -230,6 +228,4 @@ class TeacherSteps:
 
     def validate(self, trainer: Trainer, groups: Iterable[list[Example]]) -> dict[str, float]:
         """The reverse KL on one sampled reply to each prompt. Every validation uses the same random numbers."""
-        metrics = validate(trainer, (self._scored(self.sampler.rollouts(prompts, 1, step=0)) for prompts in groups))
-        del metrics["sampler_gap"]
-        return metrics
+        return validate(trainer, (self._scored(self.sampler.rollouts(prompts, 1, step=0)) for prompts in groups))

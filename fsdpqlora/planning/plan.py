@@ -118,6 +118,14 @@ def speed_lines(speed: dict[str, Any], steps: int) -> list[str]:
         f"  Speed: about {rate:,.{decimals}f} tokens/s, limited by {speed['limited_by']}",
         f"  Time: {step} a step, {duration(3600 * speed['hours'])} for {steps:,} steps{cost}",
     ]
+    if speed["cost"] is not None:
+        besides = speed["besides"]
+        download, export = (duration(3600 * besides[key]) for key in ("download_hours", "export_hours"))
+        lines.append(
+            f"  Besides: {download} to download {besides['download_gib']:,.1f} GiB at "
+            f"{_DOWNLOAD_RATE / 1e6:.0f} MB/s, and {export} to export to "
+            f"{besides['export_gib']:,.1f} GiB more of disk. In all: {speed['cost'] + besides['cost']:,.2f}"
+        )
     lines += [f"  Rates {kind}: {rates_text(speed[kind])}" for kind in ("measured", "assumed") if speed[kind]]
     if faster := speed["faster"]:
         lines.append(
@@ -143,6 +151,30 @@ def _other_seconds(plan: "Plan") -> float:
     return seconds + _teacher_pass_seconds(plan)
 
 
+_DOWNLOAD_RATE = 1e8  # Bytes a second. Each shard is quantized while the next arrives
+_EXPORT_RATE = 3e7  # Weights a second, to merge them and then convert them
+
+
+def _before_and_after(plan: "Plan") -> dict[str, Any]:
+    """What a rented machine is paid for besides the training."""
+    work = plan.work
+    models = [model for model in (work, work.teacher) if model and model.download_bytes]
+    lacking = [model.store_bytes_to_build / model.size.store_bytes for model in models]
+    fetched = sum(
+        model.size.weights * model.size.stored_width * share for model, share in zip(models, lacking, strict=True)
+    )
+    download_hours = fetched / _DOWNLOAD_RATE / 3600
+    export_hours = work.size.weights / _EXPORT_RATE / 3600
+    price = plan.run_spec.config.price_per_hour
+    return {
+        "download_gib": round(fetched / GIB, 3),
+        "download_hours": round(download_hours, 5),
+        "export_gib": round(3.1 * work.size.weights / GIB, 3),  # The merged model in 16 bits, and its GGUF in 8
+        "export_hours": round(export_hours, 5),
+        "cost": None if price is None else round(price * (download_hours + export_hours), 2),
+    }
+
+
 def _speed(plan: "Plan") -> dict[str, Any]:
     causes = time_of(plan.work, plan.settings, plan.resources)
     seconds = sum(causes.values())
@@ -162,6 +194,7 @@ def _speed(plan: "Plan") -> dict[str, Any]:
         "tokens_per_second": round(rate, 2),
         "hours": round(hours, 5),
         "cost": None if price is None else round(price * hours, 2),
+        "besides": _before_and_after(plan),
         "limited_by": limit,
         "step_seconds": {cause: round(time, 4) for cause, time in causes.items()},
         "measured": {name: rates[name] for name in rates if name in measured},
