@@ -1,7 +1,7 @@
 """Learning from a reward: whether it learns, its speed beside TRL's, and its memory at 7B shape.
 
 python benchmarks/rewards.py learn [SEED...]
-python benchmarks/rewards.py speed GSM8K
+python benchmarks/rewards.py speed GSM8K QUESTIONS_IN_A_PROMPT TRL_MICRO_BATCH...
 python benchmarks/rewards.py memory
 """
 
@@ -11,6 +11,8 @@ import random
 import re
 import sys
 import time
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -114,16 +116,12 @@ def theirs(rows, micro_batch, **options):
     return times[1] - times[0], trainer.state.log_history[0]["completions/mean_length"]
 
 
-def speed(dataset):
+def speed(dataset, count, *micro_batches):
     """A step has 4 prompts with 8 replies of up to 64 tokens. It is timed from its first sample to its update."""
-    questions = [json.loads(line)["question"] for line in Path(dataset).read_text().splitlines()[:PROMPTS]]
-    rows = [{"prompt": [{"role": "user", "content": question}]} for question in questions]
-    trainers = {
-        "fsdpqlora": lambda: ours(rows),
-        "TRL, micro-batches of 8": lambda: theirs(rows, 8),
-        "TRL, micro-batches of 4": lambda: theirs(rows, 4),
-        "fsdpqlora, again": lambda: ours(rows),
-    }
+    questions = (json.loads(line)["question"] for line in Path(dataset).read_text().splitlines())
+    rows = [{"prompt": [{"role": "user", "content": "\n\n".join(islice(questions, int(count)))}]} for _ in range(PROMPTS)]
+    trainers = {"fsdpqlora": partial(ours, rows)}
+    trainers |= {f"TRL, micro-batches of {size}": partial(theirs, rows, int(size)) for size in micro_batches}
     results = {name: step() for name, step in trainers.items()}
     print_row("trainer", "seconds a step", "tokens a reply", "replies/s")
     for name, (seconds, tokens) in results.items():

@@ -68,7 +68,9 @@ def unwrapped(entries: list[Any]) -> list[Any]:
 
 
 def name_of(function: Any) -> str:
-    """What a message calls a function."""
+    """What a message calls a function, or a reward or a tool that is given by name."""
+    if isinstance(function, str):
+        return function.rpartition(":")[2]
     function = function.function if isinstance(function, Portable) else function
     return getattr(function, "__name__", type(function).__name__)
 

@@ -62,15 +62,20 @@ def _check_functions(record: dict[str, Any], options: dict[str, Any]) -> None:
         )
 
 
-def _check_rewards_and_tools(saved: Config, options: dict[str, Any]) -> None:
+def _check_rewards_and_tools(record: dict[str, Any], saved: Config, options: dict[str, Any]) -> None:
     """A run folder may come from anyone, so code that it names runs only if it is named again."""
     for name in NAMED_FUNCTIONS:
         entries = getattr(saved, name) or []
-        is_code = name == "tools" or not all(map(metric_named, entries))
-        if entries and (is_code or name in options) and not options.get(name):
-            raise Refused(f"This run has --{name} ({', '.join(entries)}), and code is not stored. Give the same again.")
-        if options.get(name) and not entries:
+        had = record.get("named_functions", {}).get(name, list(map(name_of, entries)))
+        is_code = not all(map(metric_named, entries))
+        given = options.get(name) or []
+        names = list(map(name_of, given if isinstance(given, list | tuple) else [given]))
+        if names and not had:
             raise Refused(f"This run began with no --{name}. To add that, start a new run with --init_adapter.")
+        if (is_code or name in options) and names != had:
+            raise Refused(
+                f"This run has --{name} ({', '.join(had)}), and code is not stored. Give the same again, in that order."
+            )
 
 
 def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
@@ -82,7 +87,7 @@ def _resumed_config(record: dict[str, Any], options: dict[str, Any]) -> Config:
     if options.get("lr") == "auto":
         raise Refused(f"This run's rate is settled, at {saved.lr}. Leave out --lr, or give a number.")
     _check_functions(record, options)
-    _check_rewards_and_tools(saved, options)
+    _check_rewards_and_tools(record, saved, options)
     if "num_epochs" in options:  # The run's own `max_steps` would override it
         options = {"max_steps": -1} | options
     config = make_config(saved, **options)

@@ -224,6 +224,7 @@ def _portable_functions(config: Config, folder: RunFolder) -> dict[str, Any]:
     for name in NAMED_FUNCTIONS:
         entries = getattr(config, name) or []
         functions[name] = [Portable(entry) if callable(entry) else with_absolute_file(entry) for entry in entries]
+    folder.update(named_functions={name: list(map(name_of, getattr(config, name) or [])) for name in NAMED_FUNCTIONS})
     return functions
 
 

@@ -17,7 +17,7 @@ from .verifying import verify_meanwhile
 from ..config import Config
 from ..config.losses import Scorer
 from ..data.corpus import Corpus
-from ..errors import RunFailed
+from ..errors import StepFailed
 from ..example import Example
 from ..machine import trim_heap
 from ..parallel.assembly import assemble, mapped_model
@@ -60,7 +60,7 @@ class Scoring:
         assert self.confirm_store
         self.confirm_store()
         if not all(np.isfinite(rows).all() for rows in scores):
-            raise RunFailed("The teacher's logits are not finite. Pass --precision bf16 or fp32.", "not_finite")
+            raise StepFailed("The teacher's logits are not finite. Pass --precision bf16 or fp32.", "not_finite")
         return scores
 
     def unload(self) -> None:

@@ -279,7 +279,7 @@ def _reward_problems(config: Config) -> Iterator[str]:
         yield "With a --reward, a loss gets one sampled reply. It cannot ask for a pair, a label or the prompt."
     if isinstance(config.reward_weights, list) and len(config.reward_weights) != len(config.reward):
         yield f"--reward_weights needs a number for each of the {len(config.reward)} rewards."
-    if config.num_generations == 1 and not config.loss:
+    if config.num_generations == 1 and config.objective == "grpo":
         yield "GRPO compares the replies to a prompt, so --num_generations must be at least 2."
 
 
@@ -303,6 +303,13 @@ def _options_of_run(file: Path) -> dict[str, Any]:
     return {}
 
 # %% ../../nbs/config/04_config.ipynb #482c06b9
+def _check_no_code_of_run(file: Path, options: dict[str, Any]) -> None:
+    """A run folder may come from anyone, so a file of code that it names does not run unless it is named again."""
+    for name, value in options.items():
+        if ".py:" in str(value) and file.with_name("run.json").exists():
+            raise Refused(f"{file.name} names a file of code to run: {value}. If you trust it, give it as --{name}.")
+
+
 def make_config(model_name: "str | Config" = "", /, dataset: Any = None, **options: Any) -> Config:
     """The `Config` for a public function's arguments. `config` names a file of options, which the others override."""
     require_known(options, [*names_of(Config), "config"])
@@ -320,6 +327,7 @@ def make_config(model_name: "str | Config" = "", /, dataset: Any = None, **optio
         path = user_path(parse_value("config", file, str))
         kinds = {field.name: field.type for field in fields(Config)}
         base = _options_of_run(path) | read_options(path, kinds, skipped=options) | base
+        _check_no_code_of_run(path, {name: base.get(name) for name in ("reward", "tools") if name not in options})
     elif "optimizer" in options and base.get("wd") == _default_decay(base.get("optimizer")):
         base = base | {"wd": None}  # That decay was the default of the optimizer that is being replaced
     if options.get("batch_size"):  # Each of the two replaces the other

@@ -13,7 +13,7 @@ from ..config import Config
 from .decoding import as_decoded, framing_ids, reply_text
 from .escaping import encode
 from .formatted import as_formatted
-from .layouts import RESPONSES, ParsedRow, parse_row, row_cells
+from .layouts import PROMPTS, RESPONSES, TURNS, ParsedRow, parse_row, row_cells
 from .masks import ChatFormat, is_reply
 from .preferences import row_kind, to_labelled, to_pair
 from .turns import column_key
@@ -33,7 +33,8 @@ def with_or_without_reply(row: Any, config: Config, *rest: Any) -> tuple[ParsedR
         return parse_row(row, config, *rest)
     except Refused as refusal:
         column = config.response_column or "response"
-        if not isinstance(row, dict) or column_key(column) in map(column_key, row):
+        is_misspelt = config.response_column and (config.reward or config.teacher)  # Training would go on without it
+        if is_misspelt or not isinstance(row, dict) or column_key(column) in map(column_key, row):
             raise
         try:
             return parse_row(row | {column: ""}, config, *rest)
@@ -89,15 +90,22 @@ def split_row(example: ParsedRow, chat: ChatFormat) -> Asked:
     return Asked(shown, reference, example, [])
 
 # %% ../../nbs/data/10_prompt_rows.ipynb #7d1a78c9
+def _rival_columns(cells: dict[str, Any], config: Config) -> list[str]:
+    """Those that give way to `answer` and to `prompt`, unless the user has named columns."""
+    if config.response_column or config.prompt_template or config.prompt_column in RESPONSES:
+        return []
+    rivals = [name for name in dict.fromkeys(("answer", *RESPONSES)) if name in cells][1:]
+    if "prompt" in cells and not config.prompt_column:
+        rivals += [name for name in (*TURNS, *PROMPTS) if name not in ("prompt", "input")]
+    return rivals
+
+
 def to_prompt(row: Any, config: Config, sees_images: bool = False, from_arrow: bool = False) -> tuple[ParsedRow, list]:
     """As `parse_row`, for a row that the model will answer. The example's `columns` are the row's cells."""
     cells = row_cells(row, from_arrow)
     if cells.get("image") or cells.get("images"):
         raise Refused("a row has an image, and a model learns from its own replies on text alone. Remove such rows.")
-    replies = [name for name in dict.fromkeys(("answer", *RESPONSES)) if name in cells]
-    is_named = config.response_column or config.prompt_template or config.prompt_column in replies
-    further_replies = [] if is_named else replies[1:]
-    to_read = {name: cell for name, cell in cells.items() if name not in further_replies}
+    to_read = {name: cell for name, cell in cells.items() if name not in _rival_columns(cells, config)}
     example, unused = with_or_without_reply(to_read, config)
     if not config.reward:
         return replace(example, columns={}, rejected=None), unused

@@ -545,7 +545,10 @@ def with_run_columns(trained_with: dict[str, Any], config: Config, read: Callabl
     given = {name: getattr(config, name) for name in COLUMN_OPTIONS if getattr(config, name)}
     mix = trained_with.get("dataset")
     data_sets = [entry for entry in mix if isinstance(entry, dict)] if isinstance(mix, list) else []
-    for options in [*data_sets, trained_with]:
+    layouts = [*data_sets, trained_with]
+    if config.reward or config.teacher:  # The rows may have only prompts
+        layouts += [options | {"response_column": None} for options in layouts]
+    for options in layouts:
         layout = {name: options[name] for name in COLUMN_OPTIONS if options.get(name)}
         if not layout:
             continue

@@ -17,7 +17,7 @@ import xxhash
 from ..config import Config
 from ..data.corpus import Corpus
 from ..data.templates import ChatTemplate, Renderer
-from ..data.tokenizer import PLAIN_TEMPLATE, chat_options, template_of, with_chat_choices
+from ..data.tokenizer import PLAIN_TEMPLATE, template_of
 from ..errors import Refused
 from .tuned import TunedModel, open_tuned
 
@@ -109,8 +109,7 @@ def with_teacher_template(teacher: Teacher, config: Config, tokenizer: Any) -> t
         return config, []
     if PLAIN_TEMPLATE in tokenizer.chat_template:
         return replace(config, chat_template=str(folder)), ["chat_template: the teacher's, since the student has none"]
-    theirs = with_chat_choices(theirs, replace(config, chat_template=None, chat_template_kwargs=None))
-    if _as_read(tokenizer) != _as_read(theirs):
+    if tokenizer.chat_template != template_of(folder) and _as_read(tokenizer) != _as_read(theirs):
         raise Refused(
             "The teacher has another chat template than the student, and would misread its conversations. To train "
             f"the student in the teacher's, pass --chat_template {shlex.quote(str(config.teacher))}."
@@ -119,9 +118,7 @@ def with_teacher_template(teacher: Teacher, config: Config, tokenizer: Any) -> t
 
 
 def _as_read(tokenizer: Any) -> str:
-    """A conversation as a tokenizer's template writes it, with any system prompt and no other option."""
-    options = chat_options(tokenizer)
-    system = [{"role": "system", "content": options["system_prompt"]}] if options.get("system_prompt") else []
+    """A conversation as a tokenizer's template writes it, with none of a run's options."""
     plain = copy(tokenizer)
     plain.init_kwargs = {}
-    return Renderer(plain).probe([*system, *_TURNS], add_generation_prompt=True)
+    return Renderer(plain).probe(_TURNS, add_generation_prompt=True)

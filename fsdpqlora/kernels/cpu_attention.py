@@ -43,6 +43,12 @@ def _chunk_scores(
         yield rows, visible, scores
 
 
+def _matmul_dtype(scores: Tensor, group: int, like: Tensor) -> torch.dtype:
+    """oneDNN compiles a bf16 kernel for each shape. Odd ones would be compiled again in every block."""
+    _, n_rows, n_keys = scores.shape
+    return like.dtype if n_rows == CHUNK * group and n_keys % CHUNK == 0 else torch.float32
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, is_causal: bool) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp as [heads, tokens]. If causal, there are as many queries as keys."""
     values = v.transpose(0, 1)
@@ -52,7 +58,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, is_causal: bool) -> tu
         weights = scores.softmax(dim=-1)
         # The largest weight is exp(the largest score - the log-sum-exp), which saves a second exponential
         logsumexps.append(scores.amax(dim=-1) - weights.amax(dim=-1).log())
-        outputs.append(weights.to(v.dtype) @ values[:, visible])
+        dtype = _matmul_dtype(scores, q.shape[1] // k.shape[1], v)
+        outputs.append((weights.to(dtype) @ values[:, visible].to(dtype)).to(v.dtype))
     return _by_token(torch.cat(outputs, dim=1), len(q)), _by_token(torch.cat(logsumexps, dim=1), len(q)).T
 
 
@@ -72,12 +79,13 @@ def attend_backward(
     grad_v = torch.zeros(values.shape)
     for rows, visible, scores in _chunk_scores(queries, k, len(q), scale, is_causal):
         weights = scores.sub_(logsumexp[:, rows]).exp_()
-        grad_v[:, visible].add_(weights.to(q.dtype).mT @ grad[:, rows])
+        dtype = _matmul_dtype(scores, q.shape[1] // key_heads, q)
+        grad_v[:, visible].add_(weights.to(dtype).mT @ grad[:, rows].to(dtype))
         # This is a difference of near numbers, so it needs float32
         centred = torch.baddbmm(
             expected[:, rows], grad[:, rows].float(), values[:, visible].mT, beta=-scale, alpha=scale
         )
-        grad_scores = centred.mul_(weights).to(q.dtype)
-        grad_q.append(grad_scores @ keys[:, visible])
-        grad_k[:, visible].add_(grad_scores.mT @ queries[:, rows])
+        grad_scores = centred.mul_(weights).to(dtype)
+        grad_q.append((grad_scores @ keys[:, visible].to(dtype)).to(q.dtype))
+        grad_k[:, visible].add_(grad_scores.mT @ queries[:, rows].to(dtype))
     return [_by_token(torch.cat(grad_q, dim=1), len(q)), *(x.transpose(0, 1).to(q.dtype) for x in (grad_k, grad_v))]

@@ -35,7 +35,7 @@ def reward_arguments(rollouts: list[Rollout], columns: list[str]) -> dict[str, l
     """What any reward may ask for."""
     kept = [rollout.prompt.columns for rollout in rollouts]
     arguments = {"reference": [one["reference"] for one in kept]}
-    arguments |= {name: [one["row"].get(name) for one in kept] for name in columns if name != "prompt"}
+    arguments |= {name: [one["row"].get(name) for one in kept] for name in columns}
     return arguments | {
         "prompts": [one["prompt"] for one in kept],
         "completions": [one.text if isinstance(one.prompt.columns["prompt"], str) else one.turns for one in rollouts],

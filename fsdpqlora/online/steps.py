@@ -55,9 +55,10 @@ class FirstWeights:
         return scores
 
 # %% ../../nbs/online/05_steps.ipynb #5dd4e35f
-def _examples_of_group(group: list[Rollout], rewards: np.ndarray) -> list[Example]:
+def _examples_of_group(group: list[Rollout], rewards: np.ndarray, is_relative: bool) -> list[Example]:
+    """`is_relative` says whether the loss compares a reply with its group, as GRPO does."""
     own_advantages = advantages(rewards)
-    is_equal = len(group) > 1 and not own_advantages.any()
+    is_equal = is_relative and not own_advantages.any()
     known = rewards[~np.isnan(rewards)].astype(np.float32)
     examples = []
     for rollout, reward, advantage in zip(group, rewards.tolist(), own_advantages.tolist(), strict=True):
@@ -120,7 +121,8 @@ class RewardSteps:
         totals, scores = on_rank_0(partial(self._score, rollouts))
         self.samples = _best_and_worst(rollouts, totals)
         starts = range(0, len(rollouts), count)
-        groups = [_examples_of_group(rollouts[at : at + count], totals[at : at + count]) for at in starts]
+        is_relative = bool(trainer.config.loss_asks & {"advantage", "group_rewards"})
+        groups = [_examples_of_group(rollouts[at : at + count], totals[at : at + count], is_relative) for at in starts]
         examples = [example for group in groups for example in group]
         trained = [example for example in examples if not example.is_skipped]
 

@@ -48,6 +48,7 @@ class RunSpec:
     reasons: tuple[str, ...] = ()  # Why the options on `auto` that `config` has resolved got their values
     settings: Settings = Settings()  # One CPU rank, until the planner has chosen
     teacher: Teacher | None = None
+    has_kept_tokenizer: bool = False  # `tokenizer_folder` is the run's own copy, which has the chosen template
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -56,7 +57,8 @@ class RunSpec:
 
     def tokenizer(self) -> Any:
         """The tokenizer that the data goes through."""
-        return chosen_tokenizer(self.config, self.base, self.tokenizer_folder)
+        config = replace(self.config, chat_template=None) if self.has_kept_tokenizer else self.config
+        return chosen_tokenizer(config, self.base, self.tokenizer_folder)
 
     @property
     def is_plain_text(self) -> bool:
@@ -93,6 +95,7 @@ def spec_in_folder(folder: RunFolder, record: dict[str, Any], config: Config, ba
         next(filter(Path.exists, initial_weights), None),
         date.fromisoformat(day) if day else None,
         kept / "tokenizer" if (kept / "tokenizer").exists() else None,
+        has_kept_tokenizer=(kept / "tokenizer").exists(),
     )
 
 # %% ../../nbs/planning/09_run_spec.ipynb #e1de9621
