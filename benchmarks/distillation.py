@@ -60,9 +60,9 @@ def quality(dataset):
 
 
 def memory():
-    """One step on 512 random tokens. The teacher's pass is timed once it is loaded, as a step is."""
+    """One step on 128 random tokens. The teacher's pass is timed once it is loaded, as a step is."""
     large, small = deep_store("7b", 32), deep_store("1b", 22)
-    options = {"dataset": "dummy", "dataset_samples": 2, "context_length": 256, "examples_per_step": 2}
+    options = {"dataset": "dummy", "dataset_samples": 2, "context_length": 64, "examples_per_step": 2}
     runs = {"7B alone": (large, {}), "1B alone": (small, {}), "7B teaches 1B": (small, {"teacher": large})}
     print_row("run", "forecast GiB", "held GiB")
     for name, (model, more) in runs.items():

@@ -119,7 +119,9 @@ def theirs(rows, micro_batch, **options):
 def speed(dataset, count, *micro_batches):
     """A step has 4 prompts with 8 replies of up to 64 tokens. It is timed from its first sample to its update."""
     questions = (json.loads(line)["question"] for line in Path(dataset).read_text().splitlines())
-    rows = [{"prompt": [{"role": "user", "content": "\n\n".join(islice(questions, int(count)))}]} for _ in range(PROMPTS)]
+    rows = [
+        {"prompt": [{"role": "user", "content": "\n\n".join(islice(questions, int(count)))}]} for _ in range(PROMPTS)
+    ]
     trainers = {"fsdpqlora": partial(ours, rows)}
     trainers |= {f"TRL, micro-batches of {size}": partial(theirs, rows, int(size)) for size in micro_batches}
     results = {name: step() for name, step in trainers.items()}

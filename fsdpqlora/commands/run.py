@@ -21,7 +21,7 @@ from ..display import in_notebook
 from ..errors import interrupts_explained
 from ..folder import RunFolder, Tail, best_step
 from ..spelling import spelt
-from ..ui.busy_kernel import answering_kernel_info
+from ..ui.busy_kernel import answering_new_pages
 from ..ui.views import TerminalView, follow, follow_in_background, raise_if_failed
 
 # %% ../../nbs/commands/09_run.ipynb #55d7054c
@@ -73,7 +73,7 @@ class Run:
     def wait(self) -> "Run":
         """Return when the run has ended, or raise `RunFailed`."""
         if_interrupted = f"Interrupted. The run goes on, and {self._folder.command('stop')} ends it."
-        with interrupts_explained(if_interrupted), answering_kernel_info():
+        with interrupts_explained(if_interrupted), answering_new_pages():
             while self._folder.is_live():
                 time.sleep(0.1)
         raise_if_failed(self._folder)

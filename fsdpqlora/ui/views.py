@@ -21,7 +21,7 @@ from ..display import in_notebook
 from ..errors import RESUME, Interrupted, Refused, RunFailed, printable
 from ..folder import RunFolder, Tail, step_of
 from ..spelling import spelt
-from .busy_kernel import answering_kernel_info
+from .busy_kernel import answering_new_pages
 from .dashboard import History, samples_text, status_line
 from .notebook import NotebookView
 
@@ -203,7 +203,7 @@ def _signals_stop(folder: RunFolder) -> Iterator[list[int]]:
 # %% ../../nbs/ui/01_views.ipynb #4900755b
 def block_on(folder: RunFolder, picture: bool = True, with_outcome: bool = False) -> None:
     """Show a run until it ends, and raise if it failed."""
-    with _signals_stop(folder) as interrupts, answering_kernel_info():
+    with _signals_stop(folder) as interrupts, answering_new_pages():
         view = NotebookView(folder, picture=picture) if in_notebook() else TerminalView()
         update = _updater(folder, view)
         has_steps = "plan" in folder.read()
