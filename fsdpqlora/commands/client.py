@@ -137,7 +137,7 @@ def _sampling(options: dict[str, Any], n: int) -> Sampling:
     given.setdefault("temperature", 1.0 if n > 1 else 0.0)
     sampling = Sampling(**given)
     if n > 1 and not sampling.temperature:
-        raise Refused("At --temperature 0, all of the --n replies would be the same. Leave one out.")
+        raise Refused("At --temperature 0, all replies to a prompt would be the same. Leave out that, or --n.")
     check_constraint(sampling)
     return sampling
 

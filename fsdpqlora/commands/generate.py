@@ -159,9 +159,9 @@ def generate(
         raise Refused("--output holds the replies to a --dataset, and --overwrite replaces it. Give both, or neither.")
     keep = parse_value("keep", keep, Literal["best", "correct"] | None)
     if keep and (metric is None or compare):
-        raise Refused("--keep chooses among one model's replies by their scores. Give a --metric, and no --compare.")
+        raise Refused("--keep needs the scores of one model's replies. Give a --metric, and no --compare.")
     if metric is not None and (dataset is None or not (keep or output)):
-        raise Refused("--metric scores the replies to a --dataset, for --keep or for the lines of --output. Add those.")
+        raise Refused("--metric is for the replies to a --dataset, for --keep or for the lines of --output. Add those.")
     function = None if metric is None else find_metric(metric)[1]
     allowed = GENERATE_OPTIONS if dataset is None else GENERATE_OPTIONS + ROW_OPTIONS
     client = open_client(source, compare, options, allowed)

@@ -272,7 +272,7 @@ def _reward_problems(config: Config) -> Iterator[str]:
         return
     for name in ("reward", "tools"):
         if not all(isinstance(entry, str) or callable(entry) for entry in getattr(config, name) or []):
-            yield f"--{name} takes names or functions. See `fsdpqlora train --help`."
+            yield f"--{name} must be names or functions. See `fsdpqlora train --help`."
     if config.objective not in ("auto", "grpo"):
         yield f"A --reward does not go with --objective {config.objective}. Leave one out."
     if config.loss_asks & {"rejected", "rejected_reference", "kl", "label", "prompt"}:

@@ -128,7 +128,7 @@ class Sampling:
         if self.choices is not None and not (self.choices and all(self.choices)):
             raise Refused("--choices needs at least one text, and none that is empty.")
         if sum([self.choices is not None, self.json_schema is not None, bool(self.stop)]) > 1:
-            raise Refused("--choices, --json_schema and --stop each say where a reply ends. Give one of them.")
+            raise Refused("Each of --choices, --json_schema and --stop sets where a reply ends. Give one of them.")
         is_allowed = {
             "max_new_tokens": 0 < self.max_new_tokens <= 2**24,
             "temperature": self.temperature >= 0,

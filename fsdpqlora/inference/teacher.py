@@ -78,7 +78,7 @@ def check_rows(teacher: Teacher, corpus: Corpus, config: Config, tokenizer: Any)
     """Refuse rows that the teacher cannot read."""
     audit = corpus.audit
     if audit.get("images"):
-        raise Refused("The data has images, and a --teacher scores text alone. Remove such rows.")
+        raise Refused("The data has images, and a teacher scores text alone. Remove such rows.")
     in_use = {int(token) for token in audit["special_tokens"]}
     if config.is_online and tokenizer is not None:
         in_use |= ChatTemplate(tokenizer).stop_ids

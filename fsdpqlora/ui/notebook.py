@@ -69,7 +69,8 @@ class NotebookView:
         hides_snapshot = ipywidgets.HTML(f"<style>.{self.name} {{display: none}}</style>", layout={"display": "none"})
         self.box = ipywidgets.VBox([self.button, self.text, *([self.image] if picture else []), hides_snapshot])
         self.shown: set[str] = set()
-        self._show("widget", self.box._repr_mimebundle_() | {"text/plain": ""})
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.box.model_id}
+        self._show("widget", {"application/vnd.jupyter.widget-view+json": view, "text/plain": ""})
         self.update(History(folder), final=False)
 
     def _show(self, output: str, data: dict[str, Any]) -> None:
