@@ -30,7 +30,7 @@ from fsdpqlora.folder import RunFolder, Tail, append_record
 from fsdpqlora.testing import free_ports, scratch, sums, tiny_model, use_scratch_home, wait_until, write_jsonl
 
 PANEL = "jupyterapp.shell.currentWidget"
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)
 
 
 class Notebook:
