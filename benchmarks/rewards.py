@@ -68,17 +68,21 @@ def learn(*seeds):
     rows = room_questions(128, seed=0)
     held_out = [row for row in room_questions(50, seed=1) if row not in rows]
     print(f"Before training, {stock_accuracy(None, held_out):.0%} of {len(held_out)} held-out prompts are right.")
-    print_row("seed", "steps", "minutes", "first reward", "last reward", "right on held-out prompts")
+    print_row("seed", "steps", "minutes", "first reward", "last reward", "sampler's gap", "right on held-out prompts")
     for seed in seeds or (0, 1, 2):
         with quietly():
             run = fsdpqlora.train(MODEL, rows, reward=right_and_brief, seed=seed, output_dir=scratch())
         lines = run.metrics
         minutes = sum(line["seconds"] for line in lines) / 60
         accuracy = f"{stock_accuracy(run.path, held_out):.0%}"
-        print_row(seed, len(lines), minutes, lines[0]["reward"], lines[-1]["reward"], accuracy)
+        gap = max(line.get("sampler_gap", 0) for line in lines)
+        print_row(seed, len(lines), minutes, lines[0]["reward"], lines[-1]["reward"], f"{gap:.3f}", accuracy)
 
 
-PROMPTS, SAMPLES, NEW_TOKENS = 4, 8, 64
+PROMPTS = 4
+SAMPLES = 8
+NEW_TOKENS = 64
+STEPS = 3  # The first warms up, and does not count
 
 
 def by_chance(completions, **columns):
@@ -87,10 +91,10 @@ def by_chance(completions, **columns):
 
 
 def ours(rows):
-    options = {"examples_per_step": PROMPTS, "max_new_tokens": NEW_TOKENS, "max_steps": 2, "lr": 1e-6}
+    options = {"examples_per_step": PROMPTS, "max_new_tokens": NEW_TOKENS, "max_steps": STEPS, "lr": 1e-6}
     with quietly():
         lines = fsdpqlora.train(MODEL, rows, reward=by_chance, output_dir=scratch(), **options).metrics
-    return fmean(line["seconds"] for line in lines), fmean(line["reply_tokens"] for line in lines)
+    return fmean(line["seconds"] for line in lines[1:]), fmean(line["reply_tokens"] for line in lines[1:])
 
 
 def theirs(rows, micro_batch, **options):
@@ -104,16 +108,17 @@ def theirs(rows, micro_batch, **options):
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": PROMPTS * SAMPLES // micro_batch,
     }
-    options |= {"num_generations": SAMPLES, "max_completion_length": NEW_TOKENS, "max_steps": 1, "logging_steps": 1}
+    options |= {"num_generations": SAMPLES, "max_completion_length": NEW_TOKENS, "max_steps": STEPS}
     options |= {"bf16": dtype == torch.bfloat16, "use_cpu": not on_gpu, "gradient_checkpointing": False}
-    options |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    options |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
     times = []
     timer = TrainerCallback()
     timer.on_step_begin = timer.on_step_end = lambda *_, **__: times.append(time.monotonic())
     arguments = GRPOConfig(scratch(), **options)
     trainer = GRPOTrainer(model, by_chance, arguments, datasets.Dataset.from_list(rows), callbacks=[timer])
     trainer.train()
-    return times[1] - times[0], trainer.state.log_history[0]["completions/mean_length"]
+    seconds = fmean(end - start for start, end in zip(times[2::2], times[3::2], strict=True))
+    return seconds, fmean(line["completions/mean_length"] for line in trainer.state.log_history[1:STEPS])
 
 
 def speed(dataset, count, *micro_batches):
@@ -124,6 +129,7 @@ def speed(dataset, count, *micro_batches):
     ]
     trainers = {"fsdpqlora": partial(ours, rows)}
     trainers |= {f"TRL, micro-batches of {size}": partial(theirs, rows, int(size)) for size in micro_batches}
+    trainers["fsdpqlora, again"] = trainers["fsdpqlora"]  # The machine's speed may drift meanwhile
     results = {name: step() for name, step in trainers.items()}
     print_row("trainer", "seconds a step", "tokens a reply", "replies/s")
     for name, (seconds, tokens) in results.items():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TIMEOUT', 'listeners', 'join_ranks', 'this_rank', 'rank_count', 'sum_over_ranks', 'from_all_ranks', 'wait_for_ranks',
-           'from_rank_0', 'local', 'whole', 'compute_dtype', 'heartbeat', 'StatusFile']
+           'from_rank_0', 'on_rank_0', 'local', 'whole', 'compute_dtype', 'heartbeat', 'StatusFile']
 
 # %% ../nbs/07_ranks.ipynb #8ceb6b30
 import os
@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from .devices import card_memory, use_card
+from .errors import Refused, StepFailed
 from .folder import write_json
 
 # %% ../nbs/07_ranks.ipynb #95fa8dcd
@@ -72,6 +73,18 @@ def from_rank_0(value: Any) -> Any:
     if rank_count() > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+# %% ../nbs/07_ranks.ipynb #49f11058
+def on_rank_0(work: Callable[[], Any]) -> Any:
+    """What `work` returns on rank 0, or its `Refused` or `StepFailed`, on every rank."""
+    try:
+        answer = work() if this_rank() == 0 else None
+    except (Refused, StepFailed) as error:
+        answer = error
+    answer = from_rank_0(answer)
+    if isinstance(answer, Refused | StepFailed):
+        raise answer
+    return answer
 
 # %% ../nbs/07_ranks.ipynb #d0b6e2d9
 def local(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,9 +21,10 @@ from .teaching import Scoring, in_turns
 from ..data.masks import ChatFormat
 from ..inference.engine import can_page
 from ..model.adapters import trained_parameters
+from ..online.reward_steps import FirstWeights, RewardSteps
 from ..online.rewards import Rewards
 from ..online.sampler import Sampler
-from ..online.steps import FirstWeights, RewardSteps, TeacherSteps
+from ..online.teacher_steps import TeacherSteps
 from ..online.tools import Tools
 from ..parallel.taking_turns import samples_alone
 from ..planning.extra_work import reply_demand

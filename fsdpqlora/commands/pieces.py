@@ -10,7 +10,7 @@ import atexit
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -48,7 +48,16 @@ from ..planning.plan import shortfalls
 from ..planning.preparing import check_chat_options, new_run_spec, prepare, workload
 from ..planning.resources import find_resources
 from ..planning.run_spec import RunSpec
-from ..ranks import compute_dtype, from_all_ranks, from_rank_0, join_ranks, local, rank_count, this_rank
+from fsdpqlora.ranks import (
+    compute_dtype,
+    from_all_ranks,
+    from_rank_0,
+    join_ranks,
+    local,
+    on_rank_0,
+    rank_count,
+    this_rank,
+)
 from ..training.callbacks import BestStep, Event, History
 from ..training.checkpoints import trained_tensors
 from ..training.state import new_state
@@ -64,18 +73,6 @@ _FIT_OPTIONS = names_of(
 _FIT_OPTIONS += ["callbacks"]
 
 # %% ../../nbs/commands/26_pieces.ipynb #f9e836eb
-def _decided_by_rank_0(decide: Callable[[], Any]) -> Any:
-    """What `decide` returns on rank 0, or its refusal, on every rank."""
-    try:
-        answer = decide() if this_rank() == 0 else None
-    except Refused as refusal:
-        answer = refusal
-    answer = from_rank_0(answer)
-    if isinstance(answer, Refused):
-        raise answer
-    return answer
-
-
 def _choose_settings(run_spec: RunSpec) -> tuple[Settings, Resources]:
     plan = plan_after_check(run_spec, find_resources(run_spec.config))
     if not plan.fits and not run_spec.config.force:
@@ -114,7 +111,7 @@ def load_model(model_name: str | Path, **options: Any) -> PreTrainedModel:
         raise Refused(f"load_model gives a model with an adapter, and {config.train_type} has none. Use `train`.")
     # The plan is made on random tokens, for which the options of conversations would be refused
     run_spec = prepare(_for_these_ranks(replace(config, **dict.fromkeys(CHAT_OPTIONS))))  # type: ignore[arg-type]
-    settings, resources = _decided_by_rank_0(lambda: _choose_settings(run_spec))
+    settings, resources = on_rank_0(lambda: _choose_settings(run_spec))
     values = (
         saved_values(trained_tensors(run_spec.initial_weights))
         if run_spec.initial_weights
@@ -138,11 +135,8 @@ def _with_data(model: Any, dataset: Any, options: dict[str, Any]) -> RunSpec:
     if run_spec.base.spec.pictures:
         raise Refused("`load_model` leaves this model's vision tower out, and the data has images. Use `train`.")
     if this_rank() == 0:
-        say(
-            "\n".join(
-                [audit_text(run_spec.corpus), *needless(run_spec.config, run_spec.config.loss_asks, list(options))]
-            )
-        )
+        unused_options = needless(run_spec.config, run_spec.config.loss_asks, list(options))
+        say("\n".join([audit_text(run_spec.corpus), *unused_options]))
     return run_spec
 
 # %% ../../nbs/commands/26_pieces.ipynb #81f7f263
@@ -157,14 +151,13 @@ def _require_room(model: LoadedModel, run_spec: RunSpec, tokens: int, fix: str) 
 
 
 def _fitting(model: Any, run_spec: RunSpec, examples_at_once: int) -> Fitting:
-    corpora = [corpus for corpus in (run_spec.corpus, run_spec.held_out) if corpus]
-    longest = max(int(corpus.micro_batch_lengths(run_spec.base.size.packed).max()) for corpus in corpora)
+    longest = max(int(corpus.micro_batch_lengths(run_spec.base.size.packed).max()) for corpus in run_spec.corpora)
     tokens = examples_at_once * longest
     planned_for = f"--context_length {longest}"
     if examples_at_once > 1:
         planned_for += f" --batch_size {examples_at_once}"
     fix = f"Give `load_model` {planned_for}, so that it makes room for them."
-    _decided_by_rank_0(lambda: _require_room(loaded(model), run_spec, tokens, fix))
+    on_rank_0(lambda: _require_room(loaded(model), run_spec, tokens, fix))
     loaded(model).last_run_spec = run_spec
     return Fitting(run_spec, model)
 

@@ -42,7 +42,8 @@ from fsdpqlora.model.adapters import (
 )
 from ..model.spec import stored_tensors
 from ..model.vocabulary import untrained_tokens
-from ..online.steps import RewardSteps, Stall
+from ..online.reward_steps import RewardSteps
+from ..online.stall import Stall
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.run_spec import RunSpec, read_spec

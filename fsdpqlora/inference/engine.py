@@ -19,6 +19,7 @@ from ..base.size import ModelSize
 from ..compat import attention_name, set_attention
 from ..config.settings import Sampling, Settings
 from ..data.images import Vision
+from ..errors import RunFailed, StepFailed
 from .cache import Capacity
 from .cached_pass import CACHED
 from .continuous import ContinuousBatch, advance
@@ -115,4 +116,16 @@ class Engine:
     def replies_over_ranks(self, requests: list[Request]) -> list[Reply]:
         """The same, shared among the ranks with neighbours together. Every rank must call this."""
         start, stop = (len(requests) * rank // rank_count() for rank in (this_rank(), this_rank() + 1))
-        return [reply for share in from_all_ranks(self.replies(requests[start:stop])) for reply in share]
+        own: list[Reply] | StepFailed
+        try:
+            own = self.replies(requests[start:stop])
+        except RunFailed as failure:
+            if self.is_sharded:  # The other ranks are about to all-gather a block, and could not hear of it
+                raise
+            own = StepFailed(failure.args[0], failure.cause)
+        replies = []
+        for share in from_all_ranks(own):
+            if isinstance(share, StepFailed):
+                raise share
+            replies += share
+        return replies

@@ -63,17 +63,29 @@ class Adapted(nn.Module):
         self.lora_B = nn.Linear(rank, base_layer.out_features, bias=False, device="meta")
         self.lora_magnitude_vector: Any = _dora_magnitudes(base_layer) if dora else None
         self.known_norms: Tensor | None = None
+        self.is_sampling = False  # The model is in training, but nothing changes for now
+        self.merged: Tensor | None = None  # While it samples, `merged_weight` may stand in for the layer
 
     def gains(self) -> Tensor:
         """DoRA's factor for each output. As in its paper, no gradient flows through the norms."""
-        # The norms are cached only in inference, since training changes them
-        norms = self.known_norms if torch.is_inference_mode_enabled() else None
+        may_cache = self.is_sampling or torch.is_inference_mode_enabled()  # Training changes the norms
+        norms = self.known_norms if may_cache else None
         if norms is None:
             norms = row_norms(
                 self.base_layer, self.lora_A.weight, self.lora_B.weight * self.scaling, self.lora_A.weight
             )
-            self.known_norms = norms if torch.is_inference_mode_enabled() else None
+            self.known_norms = norms if may_cache else None
         return self.lora_magnitude_vector / norms
+
+    @torch.no_grad()
+    def merged_weight(self, dtype: torch.dtype) -> Tensor:
+        """The one matrix that the layer amounts to. It is summed in float32, and rounded once."""
+        down = self.lora_A.weight
+        weight = torch.cat([rows for _, rows in self.base_layer.pieces(down)])
+        weight.addmm_(self.lora_B.weight, down, alpha=self.scaling)
+        if self.lora_magnitude_vector is not None:
+            weight *= self.gains()[:, None]
+        return weight.to(dtype)
 
     def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
         """The frozen matmul and LoRA's in one op. `dropped` is `x` after dropout."""
@@ -102,7 +114,12 @@ class Adapted(nn.Module):
         flat = autocast_input(x).flatten(0, -2)
         dropped = self.lora_dropout(flat) if self.lora_dropout.training and self.lora_dropout.p else flat
         is_fused = base.fused and not base.for_few_tokens and self.lora_magnitude_vector is None
-        output = self._fused(flat, dropped) if is_fused else self._plain(flat, dropped)
+        if self.merged is not None:
+            output = flat @ self.merged.T
+        elif is_fused:
+            output = self._fused(flat, dropped)
+        else:
+            output = self._plain(flat, dropped)
         if base.bias is not None:
             output = output + base.bias.to(output.dtype)
         return output.view(*x.shape[:-1], base.out_features)

@@ -21,9 +21,8 @@ from ..inference.engine import Engine
 from ..inference.requests import Prompt, Reply, Request, requests_for
 from .rollouts import Rollout
 from .tools import Tools
-from .user_code import on_rank_0
 from ..parallel.taking_turns import sampling_layout
-from ..ranks import heartbeat
+from ..ranks import heartbeat, on_rank_0
 
 # %% ../../nbs/online/03_sampler.ipynb #300579a5
 @dataclass

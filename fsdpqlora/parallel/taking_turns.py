@@ -15,10 +15,11 @@ from torch.distributed.fsdp import FSDPModule
 from ..config.settings import Settings
 from ..devices import synchronize
 from ..model.families import find_blocks
+from ..model.lora import Adapted
 from .blocks import choose_matmuls
 from .policy import own_rows, reshard
 from .streaming import packed_parts
-from ..ranks import heartbeat, local
+from ..ranks import compute_dtype, heartbeat, local
 
 # %% ../../nbs/parallel/11_taking_turns.ipynb #ef67931a
 def stored_rows(model: nn.Module, mapped: nn.Module, settings: Settings) -> list[tuple[Tensor, Tensor]]:
@@ -54,6 +55,24 @@ def finish_streaming(model: nn.Module, device: str) -> None:
             module.weight_stream.close()
     synchronize(device)
 
+# %% ../../nbs/parallel/11_taking_turns.ipynb #e491e7d7
+@contextmanager
+def _unchanging(model: nn.Module, settings: Settings) -> Iterator[None]:
+    layers = [module for module in model.modules() if isinstance(module, Adapted)]
+    for layer in layers:
+        layer.is_sampling = True
+        if settings.samples_merged:
+            layer.merged = layer.merged_weight(compute_dtype(settings.precision))
+    choose_matmuls(model, settings, few_tokens=settings.device == "cuda")
+    try:
+        yield
+    finally:
+        choose_matmuls(model, settings)
+        for layer in layers:
+            layer.is_sampling = False
+            layer.known_norms = None
+            layer.merged = None
+
 # %% ../../nbs/parallel/11_taking_turns.ipynb #9ed38812
 def samples_alone(settings: Settings, has_frozen_blocks: bool) -> bool:
     """Whether a rank can hold all that it needs to sample."""
@@ -71,9 +90,10 @@ def sampling_layout(model: nn.Module, settings: Settings, is_alone: bool) -> Ite
         block.set_reshard_after_forward(False, recurse=False)
     for group in groups:
         group.unshard()
-    choose_matmuls(model, settings, few_tokens=settings.device == "cuda")
-    yield
-    choose_matmuls(model, settings)
-    for block in blocks:
-        block.set_reshard_after_forward(not settings.keeps_gathered, recurse=False)
-    reshard(model)
+    try:
+        with _unchanging(model, settings):
+            yield
+    finally:  # A failure is followed by a checkpoint
+        for block in blocks:
+            block.set_reshard_after_forward(not settings.keeps_gathered, recurse=False)
+        reshard(model)

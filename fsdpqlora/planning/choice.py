@@ -384,6 +384,17 @@ def _with_scoring_size(work: Workload, settings: Settings, resources: Resources)
     return settings
 
 
+def _with_merged_sampling(work: Workload, settings: Settings, resources: Resources) -> Settings:
+    """This is for CPUs. A card has a kernel that multiplies a few tokens by the codes themselves."""
+    is_small_on_cpu = not resources.gpus and not is_large_for_cpu(work, resources)
+    is_dense_and_resident = settings.weight_source == "resident" and not work.size.experts
+    is_fast = is_native("cpu", compute_dtype(settings.precision)) and "matmul" not in settings.plain_paths
+    if not (work.demand and work.adapter and is_small_on_cpu and is_dense_and_resident and is_fast):
+        return settings
+    larger = replace(settings, samples_merged=True)
+    return larger if fits(work, larger, _with_headroom(resources)) else settings
+
+
 def _with_uncached_blocks(work: Workload, settings: Settings, resources: Resources) -> Settings:
     if not (settings.streams and work.size.block_bytes):
         return settings
@@ -432,6 +443,7 @@ def _with_teacher(work: Workload, config: Config, resources: Resources, student:
 def choose(work: Workload, config: Config, resources: Resources) -> Settings:
     """The fastest allowed settings that fit in memory."""
     settings = _with_scoring_size(work, _fastest(work, config, resources), resources)
+    settings = _with_merged_sampling(work, settings, resources)
     return _with_teacher(work, config, resources, _with_uncached_blocks(work, settings, resources))
 
 # %% ../../nbs/planning/06_choice.ipynb #a7a2fc76

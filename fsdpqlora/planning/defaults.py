@@ -89,7 +89,9 @@ def objective_defaults(config: Config, labels: dict[str, int]) -> dict[str, floa
     """Values for the objective's options on `auto`. `labels` counts the examples that are `true` and `false`."""
     good = labels.get("true", 0)
     bad = labels.get("false", 0)
-    beta = 0.0 if config.reward else 2.5 if config.objective == "simpo" else 0.1
+    beta = 2.5 if config.objective == "simpo" else 0.1
+    if config.reward:
+        beta = 0.0
     values = {"beta": beta, "epsilon_high": config.epsilon, "desirable_weight": 1.0, "undesirable_weight": 1.0}
     is_uneven = 0 < min(good, bad) < 0.75 * max(good, bad)
     if is_uneven and config.desirable_weight == config.undesirable_weight == "auto":

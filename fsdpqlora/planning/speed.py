@@ -251,11 +251,11 @@ def step_seconds(
 
 
 def token_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Rates) -> float:
-    """The time for a model in training to generate a token: every weight is fetched and dequantized for it."""
+    """The time for a model in training to generate a token, for which it needs every weight."""
     size = work.size
     shards = settings.frozen_shards
     issuing = size.blocks * (1 / rates.python + _expert_launches(work, settings, gpu, 1)[0] * _LAUNCH_SECONDS)
-    dequantizing = size.blocks * size.block_weights / rates.dequantize
+    dequantizing = 0 if settings.samples_merged else size.blocks * size.block_weights / rates.dequantize
     fetching = offloaded_sum(size.frozen_bytes, settings) / shards / rates.bus
     gathering = sum(size.frozen_bytes) * (shards - 1) / shards / rates.peer
     if gpu:

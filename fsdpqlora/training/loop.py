@@ -147,7 +147,7 @@ def _not_finite(step: int, loss: float, examples: list[Example], share: Share, c
 
 # %% ../../nbs/training/08_loop.ipynb #821390d9
 def train_step(trainer: Trainer, state: TrainingState, examples: list[Example], rate: float) -> dict[str, Any]:
-    """Learn from some examples, and return the step's metrics. Every rank must call this."""
+    """Make one update for the step after `state.step`, and return its metrics. Every rank must call this."""
     config = trainer.config
     step = state.step + 1
     started = time.monotonic()
@@ -174,7 +174,6 @@ def train_step(trainer: Trainer, state: TrainingState, examples: list[Example], 
     if is_fp16:
         _adjust_loss_scale(state, overflowed=not is_finite)
     state.optimizer.zero_grad()
-    state.step = step
     return {
         "step": step,
         "loss": loss,
@@ -234,6 +233,7 @@ def train_loop(
             heartbeat(phase="train")
             raise
 
+        state.step = step
         event = Event("step", step, metrics)
         if held_out is not None and is_eval_step(step, total_steps, trainer.config):
             heartbeat(phase="evaluate")

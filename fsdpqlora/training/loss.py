@@ -8,7 +8,7 @@ __all__ = ['LossFunction', 'logit_transform', 'is_packed', 'chunk_tokens', 'last
 
 # %% ../../nbs/training/01_loss.ipynb #5b8705d0
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -151,6 +151,27 @@ def _token_weights(function: LossFunction, losses: Tensor, counts: list[int]) ->
         weights = torch.autograd.grad(value, losses)[0] if value.requires_grad else torch.zeros_like(losses)
     return value.detach(), weights[:, None]
 
+# %% ../../nbs/training/01_loss.ipynb #57a0090c
+def _is_trained(head: nn.Module) -> bool:
+    return any(tensor.requires_grad for tensor in (head.table, *head.parameters()))
+
+
+def _in_one_trip(
+    head: nn.Module, hidden: Tensor, batch: Batch, autocast: Any, function: LossFunction, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each label's row, the function's value, and the gradient of `hidden`."""
+    places = batch.label_places
+    by_label = hidden if places is None else hidden.detach()[places]
+    rows, gradient = _through_head(head, by_label, replace(batch, label_places=None), autocast, PerToken(), 1.0)
+    assert gradient is not None
+    del by_label
+    value, weights = _token_weights(function, rows[:, 0].clone(), batch.label_counts)
+    gradient *= weights * scale
+    if places is not None:
+        total = hidden.new_zeros(hidden.shape, dtype=torch.float32)
+        gradient = total.index_add_(0, places, gradient.float()).to(hidden.dtype)
+    return rows, value, gradient
+
 # %% ../../nbs/training/01_loss.ipynb #27d809cb
 @dataclass
 class Loss:
@@ -182,9 +203,12 @@ def forward(
     head = model.get_output_embeddings()
     through_head = partial(_through_head, head, hidden, batch, autocast, per_token or PerToken())
     scale = None if gradient_scale is None else gradient_scale * batch.weight
+    has_room_for_labels = len(batch.labels) <= batch.ids.numel()  # Shared tokens can have many labels each
     if loss_function is None:
         rows, gradient = through_head(scale)
         value = rows[:, 0].sum()
+    elif scale is not None and has_room_for_labels and not _is_trained(head):
+        rows, value, gradient = _in_one_trip(head, hidden, batch, autocast, loss_function, scale)
     else:
         rows, gradient = through_head(None)
         value, weights = _token_weights(loss_function, rows[:, 0].clone(), batch.label_counts)

@@ -147,17 +147,21 @@ class ExampleLoss:
         total = 0 * log_probs[0].sum()
         remaining = iter(log_probs)
         for example in examples:
-            value, logged = self.of_example(example, [next(remaining) for _ in example.sequences])
+            arguments = _arguments(example, [next(remaining) for _ in example.sequences])
+            value, logged = self.of_example(arguments, example.origin)
             for name, metric in logged.items():
                 metrics.add(str(name), metric)
+            if "sampled_log_probs" in arguments:
+                gaps = arguments["log_probs"].detach() - arguments["sampled_log_probs"]
+                metrics.add("sampler_gap", gaps.abs().sum(), len(gaps))
             total = total + value
         return total
 
-    def of_example(self, example: Example, log_probs: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
+    def of_example(self, arguments: dict[str, Any], origin: str) -> tuple[Tensor, dict[str, Any]]:
         """One example's loss and metrics. The function gets only what it asks for."""
-        available = self.options | _arguments(example, log_probs)
-        arguments = {name: available[name] for name in self.asks & available.keys()}
-        return _call_loss(self.function, arguments, example.origin)
+        available = self.options | arguments
+        asked = {name: available[name] for name in self.asks & available.keys()}
+        return _call_loss(self.function, asked, origin)
 
 
 def objective_of(config: Config) -> Objective:
@@ -203,7 +207,7 @@ def check_loss(config: Config, example: Example) -> None:
     log_probs = [torch.full([count], -1.0, requires_grad=True) for count in example.label_counts]
     try:
         with torch.enable_grad():
-            value, _ = objective.of_example(example, log_probs)
+            value, _ = objective.of_example(_arguments(example, log_probs), example.origin)
     except RunFailed as failure:
         raise Refused(str(failure)) from None
     if not value.requires_grad:

@@ -76,10 +76,6 @@ class Trainer:
         )
         if examples and self.objective.has_token_accuracy:
             metrics.add("token_accuracy", loss.rows[:, 1].sum(), len(batch.labels))
-        if examples and "sampled_log_probs" in examples[0].inputs:
-            sampled = np.concatenate([example.inputs["sampled_log_probs"] for example in examples])
-            gaps = -loss.rows[:, 0] - to_device(torch.from_numpy(sampled), self.settings.device)
-            metrics.add("sampler_gap", gaps.abs().sum(), len(sampled))
         return loss
 
     def score(self, examples: list[Example], per_token: PerToken | None = None) -> list[np.ndarray]:
