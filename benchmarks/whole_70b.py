@@ -1,7 +1,7 @@
 """Llama-2-70B's whole shape, from a stand-in for the hub to two optimizer steps on two ranks.
 
-`python benchmarks/whole_70b.py [LAYERS]` needs 60 GB of disk and, at rank 64, 18 GiB of RAM. The shards are made
-on demand, and the connection breaks once. The second run finds the store built.
+`python benchmarks/whole_70b.py [LAYERS]` needs 60 GB of disk. The shards are made on demand, and the connection breaks
+once. The second run finds the store built, and has the default adapter.
 """
 
 import json
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     threading.Thread(target=follow_disk, args=(sizes := [],), daemon=True).start()
     with stand_in_hub({"org/70b": repository(int(sys.argv[1]) if sys.argv[1:] else 80)}) as hub:
         hub.break_after = 15 * 10**9
-        for lora_rank in (8, 64):
+        for lora_rank in (8, 16):
             output, started, hub.sent, sizes[:] = scratch(), time.time(), 0, []
             options = flags(
                 context_length=CONTEXT, batch_size=1, lora_rank=lora_rank, world_size=2, max_steps=2, output_dir=output

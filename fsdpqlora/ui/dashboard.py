@@ -330,9 +330,9 @@ def _plot_steps(axes: Any, history: History, name: str) -> None:
     # The axis runs only a little ahead of the last step, so that the start of a long run is readable too
     ahead = max(10, 1.5 * history.steps.last.get("step", 0))
     axes.set(xlabel="step", xlim=(0, min(ahead, history.plan.get("steps") or ahead)))
-    bottom = None if name in ("loss", "reward_margin", "reward") else 0
-    top = 1.05 * axes.get_ylim()[1] if name == "speed" else None
-    axes.set_ylim(bottom, top)
+    if name not in ("loss", "reward_margin", "reward"):
+        highest = max((value for line in axes.lines for value in line.get_ydata()), default=0)
+        axes.set_ylim(0, 1.1 * highest or 1)  # So that a flat curve stays clear of the title
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=3)
     axes.yaxis.set_major_formatter(_tick_label)
     if not lines:
