@@ -1,7 +1,7 @@
 """fsdpqlora beside TRL + PEFT + bitsandbytes, on the CPU or on the GPUs. It needs `pip install trl`.
 
     python benchmarks/against_trl.py speed MODEL DATASET [STEPS CONTEXT REPEATS COMPILE]   # tokens/s
-    python benchmarks/against_trl.py epoch MODEL KIND DATASET [ROWS REPEATS TUNING]   # KIND: chats, system or plain
+    python benchmarks/against_trl.py defaults MODEL KIND DATASET ROWS STEPS   # KIND: chats, system or plain
     python benchmarks/against_trl.py memory [SHAPE LAYERS]       # held memory and the time to the first step (7b 32)
 
 Both learn from the same token ids, in the same steps, with the same adapter, type and cores. Only real tokens count.
@@ -113,14 +113,14 @@ def speed(model, dataset, steps=3, context=512, repeats=3, compile="auto", tunin
         )
 
 
-def epoch_data(model, kind, dataset, n_rows):
+def data_of_kind(model, kind, dataset, n_rows):
     """A file of rows, and the options for them: eight-turn chats, or Alpaca's rows with a system prompt or without."""
     text = Path(dataset).read_text()
     if kind == "chats":
         chats = [chat for chat in map(json.loads, text.splitlines()) if len(chat["messages"]) == 16]
-        return write_jsonl(chats[:n_rows]), {"chat_template": str(real_templates()["qwen3"]), "examples_per_step": 1}
+        return write_jsonl(chats[:n_rows]), {"chat_template": str(real_templates()["qwen3"])}
     rows = json.loads(text)
-    options = {"examples_per_step": BATCH}
+    options = {}
     if kind == "system":
         tokenizer = AutoTokenizer.from_pretrained(model)
         prose = " ".join(row["output"] for row in rows[-100:])
@@ -128,25 +128,24 @@ def epoch_data(model, kind, dataset, n_rows):
     return write_jsonl(rows[:n_rows]), options
 
 
-def epoch(model, kind, dataset, n_rows=32, repeats=2, best=None):
-    """One epoch, without its first step. Unless the peer's `best` tuning is named, two steps of each pick it."""
-    data, options = epoch_data(model, kind, dataset, int(n_rows))
-    options |= {"compile": True, "precision": "bf16"}
+def defaults(model, kind, dataset, n_rows, steps):
+    """The first steps of a run with default options, before and after each of the peer's tunings has taken them."""
+    data, options = data_of_kind(model, kind, dataset, int(n_rows))
+    options["max_steps"] = int(steps)
     plan = fsdpqlora.plan(model, data, **options)
     print_row(*(f"{name} {value}" for name, value in plan.to_dict()["training"].items() if "step" in name))
-    if not best:
-        # Without flash attention, a packed micro-batch costs the peer the square of its length
-        names = [name for name in TUNINGS if kind != "system" or "packed" not in name]
-        short = fsdpqlora.plan(model, data, max_steps=2, **options)
-        tried = {name: rate(peer(short, *TUNINGS[name])) for name in names}
-        print_row(*(f"TRL, {name}: {speed:.0f}" for name, speed in tried.items()))
-        best = max(tried, key=tried.get)
-    pairs = [(ours(model, data, **options), peer(plan, *TUNINGS[best])) for _ in range(int(repeats))]
-    print_row("fsdpqlora, tokens/s", f"TRL, {best}", "ours over it", "largest difference in a step's loss")
-    for own, other in pairs:
-        difference = max(abs(one["loss"] - two["loss"]) for one, two in zip(own[0], other[0], strict=True))
-        print_row(round(rate(own)), round(rate(other)), rate(own) / rate(other), f"{difference:.3f}")
-        print_row("our steps, s", *(line["seconds"] for line in own[0]))
+    # Without flash attention, a packed micro-batch costs the peer the square of its length
+    names = [name for name in TUNINGS if kind != "system" or "packed" not in name]
+    own = [ours(model, data, **options)]
+    theirs = {name: peer(plan, *TUNINGS[name]) for name in names}
+    own.append(ours(model, data, **options))
+
+    print_row("trainer", "tokens/s", "largest difference from our loss")
+    runs = [("fsdpqlora", run) for run in own] + [(f"TRL, {name}", run) for name, run in theirs.items()]
+    for name, run in runs:
+        difference = max(abs(one["loss"] - two["loss"]) for one, two in zip(own[0][0], run[0], strict=True))
+        print_row(name, round(rate(run)), f"{difference:.3f}")
+    print(f"{statistics.harmonic_mean(map(rate, own)) / max(map(rate, theirs.values())):.1f} times TRL at its best.")
 
 
 def memory(shape="7b", layers=32):
@@ -168,4 +167,4 @@ if __name__ == "__main__":
     use_scratch_home()
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     print_machine()
-    {"speed": speed, "epoch": epoch, "memory": memory}[sys.argv[1]](*sys.argv[2:])
+    {"speed": speed, "defaults": defaults, "memory": memory}[sys.argv[1]](*sys.argv[2:])

@@ -11,7 +11,6 @@ import random
 import re
 import sys
 import time
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -127,15 +126,16 @@ def speed(dataset, count, *micro_batches):
     rows = [
         {"prompt": [{"role": "user", "content": "\n\n".join(islice(questions, int(count)))}]} for _ in range(PROMPTS)
     ]
-    trainers = {"fsdpqlora": partial(ours, rows)}
-    trainers |= {f"TRL, micro-batches of {size}": partial(theirs, rows, int(size)) for size in micro_batches}
-    trainers["fsdpqlora, again"] = trainers["fsdpqlora"]  # The machine's speed may drift meanwhile
-    results = {name: step() for name, step in trainers.items()}
+    results = [("fsdpqlora", *ours(rows))]
+    for size in micro_batches:  # In turn, since the machine's speed drifts
+        results.append((f"TRL, micro-batches of {size}", *theirs(rows, int(size))))
+        results.append(("fsdpqlora", *ours(rows)))
     print_row("trainer", "seconds a step", "tokens a reply", "replies/s")
-    for name, (seconds, tokens) in results.items():
+    for name, seconds, tokens in results:
         print_row(name, seconds, tokens, PROMPTS * SAMPLES / seconds)
-    own = fmean(seconds for name, (seconds, _) in results.items() if "TRL" not in name)
-    print(f"{min(seconds for name, (seconds, _) in results.items() if 'TRL' in name) / own:.1f} times TRL at its best.")
+    own = fmean(seconds for _, seconds, _ in results[::2])
+    best = min(seconds for _, seconds, _ in results[1::2])
+    print(f"{best / own:.1f} times TRL at its best.")
 
 
 def memory():

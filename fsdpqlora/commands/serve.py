@@ -175,7 +175,7 @@ def serve(
     try:
         client = open_client(source, False, options | {"batch_size": batch_size}, GENERATE_OPTIONS)
         sides = ["tuned", "base"] if client.tuned.weights else ["base"]
-        client.tuned.as_begun()  # This refuses a run that has lost its first weights
+        as_begun = client.tuned.as_begun()  # This refuses a run that has lost its first weights
         context = _context_length(client, parse_value("context_length", context_length, int | None))
         backend = _loaded(client, context, sides[0])
     except BaseException:
@@ -185,4 +185,6 @@ def serve(
     endpoint = Endpoint(make_app(backend, prompter, sides, key), bound, backend.server)
     limits = f"{backend.capacity.replies} replies at a time, with a context of {context:,} tokens"
     say(f"Serving {' and '.join(sides)} at {endpoint.url}: {limits}.")
+    if as_begun.weights:
+        say("This run went on from an earlier one, so base has the weights that it began with.")
     return endpoint

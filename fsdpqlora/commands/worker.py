@@ -43,7 +43,7 @@ from fsdpqlora.model.adapters import (
 from ..model.spec import stored_tensors
 from ..model.vocabulary import untrained_tokens
 from ..online.reward_steps import RewardSteps
-from ..online.stall import Stall
+from ..online.stall import Stall, reward_summary
 from ..ownership import discard_replaced, publishing
 from ..parallel.assembly import assemble
 from ..planning.run_spec import RunSpec, read_spec
@@ -314,7 +314,7 @@ def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) ->
 
     last = state.step
     is_complete = last >= run_spec.schedule().steps or best.is_exhausted
-    if stall.steps and not state.updates and (stall.has_stopped or is_complete):
+    if stall.lines and not state.updates and (stall.has_stopped or is_complete):
         raise RunFailed(stall.reason(), "no_signal")
     if stall.has_stopped and not is_complete:
         _notify(folder, stall.reason())
@@ -323,9 +323,10 @@ def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) ->
         _go_back_to(best.step, state, saves, shared, folder)
     _write_result(run_spec, state, adapter, folder)
     hooks.raise_failure()
+    summary = reward_summary(Tail(folder.metrics).new_records()) if config.reward else ""
     outcome = _outcome(best, state.step, last) if best.step else ""
-    if outcome:
-        _notify(folder, outcome)
+    for text in filter(None, (summary, outcome)):
+        _notify(folder, text)
     return "finished" if is_complete else "stopped"
 
 # %% ../../nbs/commands/07_worker.ipynb #bda72b10

@@ -289,10 +289,13 @@ def named_rows(
     """Each row as text by column. Empty rows and repeats of the header are left out."""
     first, cells = next(rows)
     header = _checked_header(cells, f"{place} {first}")
-    if known.isdisjoint(_filled_keys(header)):
-        fix = f"If line {first} is a title, pass --prompt_column NAME --response_column NAME. {fix}"
+    may_be_title = known.isdisjoint(_filled_keys(header))
     for number, cells in rows:
         if _filled_keys(cells[len(header) :]):
+            if may_be_title:
+                names = ", ".join(cell.strip()[:40] for cell in cells[:12] if cell.strip())
+                by_name = f"name two of its columns ({names}) with --prompt_column NAME --response_column NAME"
+                fix = f"If it is the real header, under a title, {by_name}.\nIf not: {fix}"
             raise Refused(f"{place} {number} has {len(cells)} cells, but the header has {len(header)}. {fix}")
         stripped = [cell.strip() for cell in cells[: len(header)]]
         is_blank = set(stripped) <= {"", "```"}  # A table that was copied from a chat may keep its code fence
@@ -332,7 +335,7 @@ def workbook_rows(file: IO[bytes], name: str, known: Set[str]) -> Iterator[tuple
     for sheet in tables:
         start, _ = headers[sheet]
         rows = enumerate(sheets[sheet][start:], start + 1)
-        yield from named_rows(rows, f"{name}, row", known, "Give that column a name, or empty it.")
+        yield from named_rows(rows, f"{name}, row", known, "Give each column a name, or empty it.")
 
 # %% ../../nbs/data/01_files.ipynb #da1bd603
 def _numbered_cells(reader: Any, name: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
