@@ -11,7 +11,7 @@ if __name__ == "__main__":
     use_scratch_home()
     print_machine()
     model, merged = random_checkpoint("7b", 32), scratch() / "merged"
-    adapter = tiny_adapter(model, lora_rank=16)
+    adapter = tiny_adapter(model, lora_rank=64)
     print_row("command", "held GiB", "seconds")
     for command in (
         ["generate", model, "--prompt", "Hello", "--max_new_tokens", 3],

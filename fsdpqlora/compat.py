@@ -7,8 +7,8 @@ __all__ = ['flash_kernels', 'scale_in_place', 'op_overload', 'fully_shard', 'as_
            'compile_errors', 'compiler_settings', 'record_allocations', 'dump_allocations', 'stack_config',
            'ignored_tensors', 'float32_modules', 'expert_activation', 'expert_norm', 'delegates_attention',
            'group_keys_only_if', 'attention_name', 'set_attention', 'generating_on', 'without_timm', 'load_processor',
-           'import_transformers', 'load_bitsandbytes', 'load_bitsandbytes_uncompiled', 'TorchDispatchMode',
-           'tree_leaves', 'tree_map_only']
+           'import_transformers', 'load_bitsandbytes', 'load_bitsandbytes_uncompiled', 'prepacked_linear',
+           'TorchDispatchMode', 'tree_leaves', 'tree_map_only']
 
 # %% ../nbs/03_compat.ipynb #37faf9c9
 import importlib
@@ -240,3 +240,9 @@ def load_bitsandbytes_uncompiled() -> None:
     """For a rank. bitsandbytes compiles fallbacks that we never call, and loading the compiler costs a second."""
     with patch("torch.compile", lambda function=None, **options: function or (lambda function: function)):
         load_bitsandbytes()
+
+# %% ../nbs/03_compat.ipynb #ccb6d223
+def prepacked_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """The function `x @ weight.T` on a CPU, with no gradient."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)  # The number of rows to expect
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")

@@ -52,7 +52,7 @@ class Settings:
     uncached_blocks: int = 0  # This many streamed blocks leave the page cache after each use, so that the others stay
     plain_paths: tuple[str, ...] = ()  # Those of `FAST_PATHS` that are replaced by plain PyTorch
     replies_at_once: int = 0  # On each rank, when the model samples replies to learn from
-    samples_merged: bool = False  # A step's replies come from weights that are dequantized once, with their adapters
+    samples_dequantized: bool = False  # The weights are dequantized once for a step's replies, and not for each token
     teacher: "Settings | None" = None  # How a teacher uses the same machines
 
     @classmethod

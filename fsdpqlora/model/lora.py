@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import prepacked_linear
 from ..kernels.matmul import quantized_matmul
 from ..kernels.saving import saved_first
 from ..weights.linear import QuantizedLinear, autocast_input
@@ -64,7 +65,7 @@ class Adapted(nn.Module):
         self.lora_magnitude_vector: Any = _dora_magnitudes(base_layer) if dora else None
         self.known_norms: Tensor | None = None
         self.is_sampling = False  # The model is in training, but nothing changes for now
-        self.merged: Tensor | None = None  # While it samples, `merged_weight` may stand in for the layer
+        self.stand_in: Callable[[Tensor], Tensor] | None = None  # What `dequantized` gave, while the model samples
 
     def gains(self) -> Tensor:
         """DoRA's factor for each output. As in its paper, no gradient flows through the norms."""
@@ -78,14 +79,17 @@ class Adapted(nn.Module):
         return self.lora_magnitude_vector / norms
 
     @torch.no_grad()
-    def merged_weight(self, dtype: torch.dtype) -> Tensor:
-        """The one matrix that the layer amounts to. It is summed in float32, and rounded once."""
-        down = self.lora_A.weight
+    def dequantized(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """The LoRA layer as it is now, with no bias, in two matmuls on a CPU.
+
+        `B` goes beside the weight. Added into it, the adapter would be rounded otherwise than in training.
+        """
+        down = self.lora_A.weight.to(dtype)
         weight = torch.cat([rows for _, rows in self.base_layer.pieces(down)])
-        weight.addmm_(self.lora_B.weight, down, alpha=self.scaling)
-        if self.lora_magnitude_vector is not None:
-            weight *= self.gains()[:, None]
-        return weight.to(dtype)
+        up = (self.lora_B.weight * self.scaling).to(dtype)
+        low_rank = prepacked_linear(down)
+        both = prepacked_linear(torch.cat([weight, up], dim=1))
+        return lambda x: both(torch.cat([x, low_rank(x)], dim=1))
 
     def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
         """The frozen matmul and LoRA's in one op. `dropped` is `x` after dropout."""
@@ -114,8 +118,8 @@ class Adapted(nn.Module):
         flat = autocast_input(x).flatten(0, -2)
         dropped = self.lora_dropout(flat) if self.lora_dropout.training and self.lora_dropout.p else flat
         is_fused = base.fused and not base.for_few_tokens and self.lora_magnitude_vector is None
-        if self.merged is not None:
-            output = flat @ self.merged.T
+        if self.stand_in:
+            output = self.stand_in(flat)
         elif is_fused:
             output = self._fused(flat, dropped)
         else:

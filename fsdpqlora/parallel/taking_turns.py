@@ -61,8 +61,8 @@ def _unchanging(model: nn.Module, settings: Settings) -> Iterator[None]:
     layers = [module for module in model.modules() if isinstance(module, Adapted)]
     for layer in layers:
         layer.is_sampling = True
-        if settings.samples_merged:
-            layer.merged = layer.merged_weight(compute_dtype(settings.precision))
+        if settings.samples_dequantized:
+            layer.stand_in = layer.dequantized(compute_dtype(settings.precision))
     choose_matmuls(model, settings, few_tokens=settings.device == "cuda")
     try:
         yield
@@ -71,7 +71,7 @@ def _unchanging(model: nn.Module, settings: Settings) -> Iterator[None]:
         for layer in layers:
             layer.is_sampling = False
             layer.known_norms = None
-            layer.merged = None
+            layer.stand_in = None
 
 # %% ../../nbs/parallel/11_taking_turns.ipynb #9ed38812
 def samples_alone(settings: Settings, has_frozen_blocks: bool) -> bool:

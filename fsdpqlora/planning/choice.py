@@ -15,6 +15,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
+import torch
+
 from ..base.size import ModelSize
 from ..config import Config
 from ..config.settings import Settings
@@ -384,14 +386,15 @@ def _with_scoring_size(work: Workload, settings: Settings, resources: Resources)
     return settings
 
 
-def _with_merged_sampling(work: Workload, settings: Settings, resources: Resources) -> Settings:
+def _with_dequantized_sampling(work: Workload, settings: Settings, resources: Resources) -> Settings:
     """This is for CPUs. A card has a kernel that multiplies a few tokens by the codes themselves."""
     is_small_on_cpu = not resources.gpus and not is_large_for_cpu(work, resources)
-    is_dense_and_resident = settings.weight_source == "resident" and not work.size.experts
-    is_fast = is_native("cpu", compute_dtype(settings.precision)) and "matmul" not in settings.plain_paths
-    if not (work.demand and work.adapter and is_small_on_cpu and is_dense_and_resident and is_fast):
+    is_plain_lora = work.adapter and not (work.size.experts or work.size.has_dora)
+    has_kernel = torch.backends.mkldnn.is_available() and is_native("cpu", compute_dtype(settings.precision))
+    is_allowed = settings.weight_source == "resident" and "matmul" not in settings.plain_paths
+    if not (work.demand and is_small_on_cpu and is_plain_lora and has_kernel and is_allowed):
         return settings
-    larger = replace(settings, samples_merged=True)
+    larger = replace(settings, samples_dequantized=True)
     return larger if fits(work, larger, _with_headroom(resources)) else settings
 
 
@@ -443,7 +446,7 @@ def _with_teacher(work: Workload, config: Config, resources: Resources, student:
 def choose(work: Workload, config: Config, resources: Resources) -> Settings:
     """The fastest allowed settings that fit in memory."""
     settings = _with_scoring_size(work, _fastest(work, config, resources), resources)
-    settings = _with_merged_sampling(work, settings, resources)
+    settings = _with_dequantized_sampling(work, settings, resources)
     return _with_teacher(work, config, resources, _with_uncached_blocks(work, settings, resources))
 
 # %% ../../nbs/planning/06_choice.ipynb #a7a2fc76

@@ -457,9 +457,9 @@ def forecast(work: Workload, settings: Settings) -> Forecast:
         _add_phase(need, "teacher", _teacher_phase(work, settings, rank))
     if work.teacher:
         _hold_on_host(need, "loss", settings.local_ranks * work.score_bytes)
-    if settings.samples_merged:  # The heap may keep their memory for the rest of the step
-        merged = work.size.blocks * work.size.quantized_weights * _itemsize(settings)
-        _hold_on_host(need, "weights", settings.local_ranks * merged)
+    if settings.samples_dequantized:  # The heap may keep their memory for the rest of the step
+        dequantized = (work.size.blocks * work.size.quantized_weights + work.adapter) * _itemsize(settings)
+        _hold_on_host(need, "weights", settings.local_ranks * dequantized)
     if work.keeps_first_weights:
         _hold_on_host(need, "adapters", settings.local_ranks * 4 * work.trained / settings.shards)
     return need

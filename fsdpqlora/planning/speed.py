@@ -255,7 +255,7 @@ def token_seconds(work: Workload, settings: Settings, gpu: Gpu | None, rates: Ra
     size = work.size
     shards = settings.frozen_shards
     issuing = size.blocks * (1 / rates.python + _expert_launches(work, settings, gpu, 1)[0] * _LAUNCH_SECONDS)
-    dequantizing = 0 if settings.samples_merged else size.blocks * size.block_weights / rates.dequantize
+    dequantizing = 0 if settings.samples_dequantized else size.blocks * size.block_weights / rates.dequantize
     fetching = offloaded_sum(size.frozen_bytes, settings) / shards / rates.bus
     gathering = sum(size.frozen_bytes) * (shards - 1) / shards / rates.peer
     if gpu:
