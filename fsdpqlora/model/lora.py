@@ -80,16 +80,16 @@ class Adapted(nn.Module):
 
     @torch.no_grad()
     def dequantized(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """The LoRA layer as it is now, with no bias, in two matmuls on a CPU.
-
-        `B` goes beside the weight. Added into it, the adapter would be rounded otherwise than in training.
-        """
+        """The LoRA layer as it is now, with no bias, for a few rows on a CPU. One matmul does the weight and `A`."""
         down = self.lora_A.weight.to(dtype)
-        weight = torch.cat([rows for _, rows in self.base_layer.pieces(down)])
-        up = (self.lora_B.weight * self.scaling).to(dtype)
-        low_rank = prepacked_linear(down)
-        both = prepacked_linear(torch.cat([weight, up], dim=1))
-        return lambda x: both(torch.cat([x, low_rank(x)], dim=1))
+        up = self.lora_B.weight.to(dtype).T
+        stacked = prepacked_linear(torch.cat([*(rows for _, rows in self.base_layer.pieces(down)), down]))
+
+        def forward(x: Tensor) -> Tensor:
+            frozen, low_rank = stacked(x).split([self.base_layer.out_features, len(down)], dim=1)
+            return frozen.addmm(low_rank, up, alpha=self.scaling)
+
+        return forward
 
     def _fused(self, x: Tensor, dropped: Tensor) -> Tensor:
         """The frozen matmul and LoRA's in one op. `dropped` is `x` after dropout."""
