@@ -53,7 +53,7 @@ def _rank_main(payload: bytes, rank: int, world_size: int, folder: Path, environ
 
 def on_ranks(world_size: int, function: Callable[[], Any]) -> list[Any]:
     """What `function` returns on each of `world_size` gloo processes, which have any simulated cards."""
-    context: Any = multiprocessing.get_context("forkserver" if torch.version.cuda else "fork")
+    context: Any = multiprocessing.get_context("forkserver" if torch.cuda.device_count() else "fork")
     folder = scratch()
     context.set_forkserver_preload(["fsdpqlora.testing.reference", "fsdpqlora.commands.train"])
     payload = cloudpickle.dumps(function)
