@@ -323,7 +323,7 @@ def _train(run_spec: RunSpec, folder: RunFolder, saves: Path, report: Report) ->
         _go_back_to(best.step, state, saves, shared, folder)
     _write_result(run_spec, state, adapter, folder)
     hooks.raise_failure()
-    summary = reward_summary(Tail(folder.metrics).new_records()) if config.reward else ""
+    summary = reward_summary(list(Tail(folder.metrics).new_records())) if config.reward else ""
     outcome = _outcome(best, state.step, last) if best.step else ""
     for text in filter(None, (summary, outcome)):
         _notify(folder, text)
